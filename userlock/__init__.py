@@ -1,0 +1,40 @@
+"""Run one user's requests one at a time across a fleet, through a Redis lock."""
+
+import pkgutil
+
+from ._errors import (
+    LockBusy,
+    LockLost,
+    LockTimeout,
+    LockUnavailable,
+    LockUsageError,
+    QueueFull,
+    UserLockError,
+    WouldDeadlock,
+)
+from ._lease import Lease
+from ._lock import UserLock
+from ._markers import locking, read_only
+from ._outage import Decision, Outage
+from ._user import User
+
+# From a checkout's root this folder hides the installed one, which alone holds `integrations`.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+__all__ = [
+    "Decision",
+    "Lease",
+    "LockBusy",
+    "LockLost",
+    "LockTimeout",
+    "LockUnavailable",
+    "LockUsageError",
+    "Outage",
+    "QueueFull",
+    "User",
+    "UserLock",
+    "UserLockError",
+    "WouldDeadlock",
+    "locking",
+    "read_only",
+]

@@ -1,0 +1,124 @@
+"""The `with` block: it takes its users in order, and leaves nothing behind on any way out."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from . import _ownership
+from ._engine import Engine
+from ._errors import LockBusy, LockUsageError
+from ._hold import Hold
+from ._lease import Lease, abandon, release
+from ._options import Options
+from ._runtime.interrupts import WatchedExit, is_inside_userlock
+from ._scope import Scope
+from ._user import User
+from ._waiting import Wait
+
+T = TypeVar("T")
+
+ANONYMOUS = ""  # the key of the lease in a block without users
+
+
+class Block(Generic[T]):
+    """`users` is by key. `result` picks what `as` receives from the leases, also by key."""
+
+    def __init__(
+        self,
+        engine: Callable[[], Engine],
+        namespace: Hashable,
+        users: Mapping[str, User],
+        options: Options,
+        result: Callable[[Mapping[str, Lease]], T],
+    ) -> None:
+        self._engine = engine
+        self._namespace = namespace
+        self._users = users
+        self._options = options
+        self._result = result
+        self._leases: dict[str, Lease] = {}
+        self._entered = False
+        self._exit_watch: object = None
+
+    def __enter__(self) -> T:
+        entered_before, self._entered = self._entered, True
+        if entered_before:
+            raise LockUsageError("this hold was entered before; call hold() again for each block")
+        try:
+            try:
+                self._take_all()
+                return self._result(self._leases)
+            except LockBusy:
+                release(list(self._leases.values()))
+                raise
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _exit(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is GeneratorExit and is_inside_userlock():
+            self._abandon()
+            return
+        release(list(self._leases.values()))
+        _ownership.update()
+        self._exit_watch = None
+
+    if TYPE_CHECKING:
+        __exit__ = _exit
+    else:
+        __exit__ = WatchedExit(_exit)
+
+    def _abandon(self, _: object = None) -> None:
+        abandon(list(self._leases.values()))
+        self._exit_watch = None
+
+    def _take_all(self) -> None:
+        if asyncio._get_running_loop() is not None and asyncio.current_task() is not None:
+            raise LockUsageError(
+                "a hold inside an asyncio task would block the event loop; "
+                "run the handler in a thread, for example with asyncio.to_thread()"
+            )
+        engine, owner, started = self._engine(), _ownership.caller(), monotonic()
+        if not self._users:
+            self._leases[ANONYMOUS] = Lease(engine, self._namespace, owner, None)
+
+        held = {
+            lease._hold.request.key: lease
+            for lease in _ownership.owned(self._namespace)
+            if lease._hold is not None
+        }
+        # Re-entries first: they can't wait, and one that is refused should cost no round trip.
+        new_keys = [key for key in sorted(self._users) if not self._reenter(held.get(key), owner)]
+        taken = []
+        for key in new_keys:
+            hold = Hold(engine.address, key, self._users[key], self._options)
+            lease = self._leases[key] = Lease(engine, self._namespace, owner, hold)
+            hold.add_level(lease)
+            # Waiting only ever for a greater key, nobody can be part of a cycle.
+            in_order = key > max(held, default="")
+            Wait(engine, hold, started, in_order=in_order, capped=key is new_keys[-1]).run()
+            lease._waited = monotonic() - started
+            taken.append(hold)
+
+        for hold in taken[:-1]:
+            hold.start_cap()
+            engine.keeper.keep(hold)
+        if len(self._leases) > 1:
+            for lease in self._leases.values():
+                lease.check()  # one may have been lost during the wait for the next
+        _ownership.update(*[self._leases[key] for key in self._users or self._leases])
+
+    def _reenter(self, outer: Lease | None, owner: object) -> bool:
+        if outer is None or (hold := outer._hold) is None:
+            return False
+        wanted = Scope(self._options.resources, self._options.shared)
+        if not hold.request.scope.covers(wanted):
+            raise hold.error(
+                LockUsageError,
+                f"the caller holds {hold.request.scope} of {hold.request.key!r} and asks for "
+                f"{wanted}, which could deadlock; ask for all of it in the outer block",
+            )
+        outer.check()
+        lease = self._leases[hold.request.key] = Lease(outer._engine, self._namespace, owner, hold)
+        return hold.add_level(lease)

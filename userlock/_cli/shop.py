@@ -1,0 +1,45 @@
+"""The demo's shop: a read-modify-write that knows nothing of locks."""
+
+import sqlite3
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PLAYERS = (1024, 1025, 1026)
+STARTING_GOLD = 100
+SWORD_PRICE = 100
+PAYMENT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Shop:
+    database: Path
+
+    def stock(self) -> None:
+        self._run("CREATE TABLE players (id PRIMARY KEY, gold, swords)")
+        for player in PLAYERS:
+            self._run("INSERT INTO players VALUES (?, ?, 0)", player, STARTING_GOLD)
+
+    def buy_sword(self, player: int) -> bool:
+        (gold,) = self._run("SELECT gold FROM players WHERE id = ?", player)
+        if gold < SWORD_PRICE:
+            return False
+        time.sleep(PAYMENT_SECONDS)
+        self._run(
+            "UPDATE players SET gold = ?, swords = swords + 1 WHERE id = ?",
+            gold - SWORD_PRICE,
+            player,
+        )
+        return True
+
+    def totals(self) -> tuple[int, int]:
+        """The gold spent and the swords granted."""
+        spent, swords = self._run("SELECT sum(? - gold), sum(swords) FROM players", STARTING_GOLD)
+        return spent, swords
+
+    def _run(self, statement: str, *values: int) -> Any:
+        with closing(sqlite3.connect(self.database, isolation_level=None)) as database:
+            database.execute("PRAGMA synchronous = OFF")
+            return database.execute(statement, values).fetchone()

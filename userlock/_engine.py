@@ -1,0 +1,65 @@
+"""The running parts of one `UserLock` in one process, and how a hold ends."""
+
+import atexit
+import weakref
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from tenacity import RetryCallState
+
+from ._hold import TAKEN, Hold
+from ._keeper import Keeper
+from ._runtime.process import PerProcess
+from ._stores import Backend
+from ._stores.base import bells
+
+RetryWait = Callable[[RetryCallState], float]
+
+
+class Engine:
+    def __init__(self, backend: Backend, timeout: float, retry_wait: RetryWait | None) -> None:
+        self.address = backend.address
+        self.store = backend.open()
+        self.keeper = Keeper(self.store)
+        self.retry_wait = retry_wait
+        self.closed = False
+        self.timeout = timeout
+        _engines.get().add(self)
+
+    def release(self, holds: Sequence[Hold]) -> None:
+        """Release ended holds in one round trip. What that doesn't settle goes to the keeper."""
+        for hold in holds:
+            self.keeper.forget(hold)
+        # A degraded hold left what it had in the store to the keeper when it failed open.
+        stored = [hold for hold in holds if hold.request.needs_release and not hold.degraded]
+        answers = self.store.release([hold.request for hold in stored]) if stored else []
+        for hold, found in zip(stored, answers, strict=True):
+            if found is None:
+                self.keeper.give_up(hold)
+            # Past its lease the grant may have expired after the block ended, which is no loss.
+            elif not found and hold.began and monotonic() < hold.valid_until:
+                hold.lose(TAKEN)
+        for hold in holds:
+            hold.report_loss()
+
+    def abandon(self, hold: Hold) -> None:
+        """Release an ended hold in the background. This never blocks."""
+        bells.get().pop(hold.request.token, None)
+        self.keeper.give_up(hold)
+
+    def close(self) -> None:
+        self.closed = True
+        for bell in bells.get().copy().values():
+            bell.ring()
+        self.keeper.close(patience=3 * self.timeout)
+        self.store.close()
+
+
+_engines: PerProcess[weakref.WeakSet[Engine]] = PerProcess(weakref.WeakSet)
+
+
+@atexit.register
+def _finish_giving_up() -> None:
+    """After a KeyboardInterrupt, the process may be gone before the keeper has released."""
+    for engine in list(_engines.get()):
+        engine.keeper.drain(engine.timeout)

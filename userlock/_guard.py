@@ -1,0 +1,162 @@
+"""The decorator: finding a call's users, and wrapping functions and generators."""
+
+import functools
+import inspect
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import CoroutineType, GeneratorType, MethodType
+from typing import Any, TypeAlias
+
+from ._errors import LockUsageError
+from ._markers import ATTRIBUTE, UNMARKED, Marker, marker_of
+from ._ownership import isolated
+from ._user import MAX_NAME_LENGTH, User
+
+Handler: TypeAlias = Callable[..., Any]
+NewBlock: TypeAlias = Callable[[], AbstractContextManager[object]]
+Planner: TypeAlias = Callable[[Sequence[object], Mapping[str, Any]], NewBlock]
+"""From a call's users (none when anonymous) and checked options, to its block."""
+
+
+def guarded(handler: Any, planner: Planner, user: Handler | str | None, own: Marker) -> Any:
+    """Wrap `handler`. `own` has the guard's options, and a marker's win over them."""
+    if isinstance(handler, staticmethod | classmethod):
+        return type(handler)(guarded(handler.__func__, planner, user, own))
+    return _Guard(handler, planner, user, own).wrapper
+
+
+def label_from(qualified_name: str) -> str:
+    return qualified_name.rpartition("<locals>.")[2][:MAX_NAME_LENGTH]
+
+
+class _Guard:
+    def __init__(
+        self, handler: Handler, planner: Planner, user: Handler | str | None, own: Marker
+    ) -> None:
+        if not callable(handler) or inspect.isclass(handler):
+            raise LockUsageError(
+                f"guard wraps a function, not {handler!r}; name the user with guard(user=...)"
+            )
+        self._handler = handler
+        self._planner = planner
+        self._user = user
+        self._own = own
+        named = handler.func if isinstance(handler, functools.partial) else handler
+        self._label = label_from(getattr(named, "__qualname__", type(named).__qualname__))
+
+        bodies = (handler, type(handler).__call__)
+        if any(inspect.iscoroutinefunction(b) or inspect.isasyncgenfunction(b) for b in bodies):
+            raise self._is_async()
+        marker = marker_of(handler)
+        if user is None and not marker.read_only:
+            raise LockUsageError(
+                f"nothing says whose lock {self._label!r} takes: "
+                "pass user= to guard, or identify= to UserLock"
+            )
+        for source in (user, own.also, marker.also):
+            if isinstance(source, str):
+                self._check_parameter(source)
+
+        self.wrapper = self._new_wrapper()
+        functools.update_wrapper(self.wrapper, handler)
+        if marker is not UNMARKED:
+            setattr(self.wrapper, ATTRIBUTE, marker)
+
+    def _new_wrapper(self) -> Handler:
+        handler = self._handler
+
+        def call_generator(*args: Any, **kwargs: Any) -> Any:
+            new_block, generator = self._plan(args, kwargs), handler(*args, **kwargs)
+            return isolated(_inside(new_block, generator)) if new_block else generator
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            new_block = self._plan(args, kwargs)
+            if new_block is None:
+                return handler(*args, **kwargs)
+            with new_block():
+                result = handler(*args, **kwargs)
+            # Another decorator may hide what the handler is, and then its body has yet to run.
+            if isinstance(result, GeneratorType):
+                return isolated(_inside(new_block, result))
+            if isinstance(result, CoroutineType):
+                result.close()
+                raise self._is_async()
+            if inspect.isasyncgen(result):
+                raise self._is_async()
+            return result
+
+        if inspect.isgeneratorfunction(handler):
+            wrapper = _GeneratorFunction(handler)
+            wrapper.call = call_generator
+            return wrapper
+        return call
+
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NewBlock | None:
+        marker = marker_of(self.wrapper)  # read on each call: it may stand above the guard
+        if marker.read_only or self._user is None:
+            return None
+        users = [self._read(self._user, args, kwargs)]
+        if (also := marker.also or self._own.also) is not None:
+            users += _listed(self._read(also, args, kwargs))
+        anonymous = len(users) == 1 and users[0] is None
+        options = {"label": self._label, **self._own.options, **marker.options}
+        return self._planner([] if anonymous else users, options)
+
+    def _read(self, source: Handler | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        if not isinstance(source, str):
+            return source(*args, **kwargs)
+        self._check_parameter(source)
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.arguments[source] is None:
+            raise LockUsageError(
+                f"{self._label!r} was called with {source}=None, which names no user; "
+                "to allow anonymous calls, give guard a callable as user="
+            )
+        return bound.arguments[source]
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self._handler)
+
+    def _check_parameter(self, name: str) -> None:
+        parameter = self._signature.parameters.get(name)
+        if parameter is None or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise LockUsageError(
+                f"{name!r} is not a single parameter of {self._label}{self._signature}"
+            )
+
+    def _is_async(self) -> LockUsageError:
+        return LockUsageError(
+            f"{self._label!r} is async, and userlock guards blocking and gevent handlers only"
+        )
+
+
+class _GeneratorFunction(functools.partial[Any]):
+    """Finds its user when called, not when first iterated: by then the request may be gone.
+
+    A real generator function runs nothing when called. `inspect` sees through a partial, so
+    frameworks still take this for one.
+    """
+
+    __slots__ = ("call",)  # not in __dict__, which an outer decorator would copy
+    call: Handler
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def _inside(new_block: NewBlock, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    with new_block():
+        return (yield from generator)
+
+
+def _listed(others: object) -> list[object]:
+    # Given a default region, the pair ("KR", 7) would pass for two bare ids and lock neither.
+    is_pair = isinstance(others, tuple) and not all(isinstance(o, User | tuple) for o in others)
+    if is_pair or isinstance(others, str | bytes) or not isinstance(others, Iterable):
+        raise LockUsageError(f"also= must give a list of users, not {others!r}")
+    return list(others)

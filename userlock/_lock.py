@@ -1,0 +1,210 @@
+"""`UserLock`, the front door."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from operator import itemgetter
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from redis import Redis
+
+from . import _ownership
+from ._block import ANONYMOUS, Block
+from ._engine import Engine, RetryWait
+from ._errors import LockUnavailable, LockUsageError
+from ._guard import NewBlock, guarded, label_from
+from ._lease import Lease
+from ._markers import Also, Marker, check_source
+from ._options import HoldOptions, Options, Seconds, check_callable, check_options, check_seconds
+from ._outage import Decision, Policy
+from ._runtime.process import PerProcess
+from ._stores import backend_for
+from ._stores.base import Inspection, StoreError
+from ._user import Name, User, UserLike, key_of, prefix_text, region_text, to_user
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_USERS = 100
+
+
+class UserLock:
+    """Runs each user's blocks one at a time, across every process that shares `redis`.
+
+    Building one opens no connection and starts no thread. docs/guide.md explains the settings.
+    """
+
+    def __init__(
+        self,
+        redis: "str | Redis",
+        *,
+        region: Name | None = None,
+        identify: Callable[[], UserLike | None] | None = None,
+        prefix: str = "GlobalUserLock",
+        lease: Seconds = 15,
+        wait: Seconds = 7,
+        max_hold: Seconds | None = 120,
+        max_waiters: int | str = 64,
+        on_unavailable: Policy | str = Decision.FAIL_CLOSED,
+        redis_timeout: Seconds = 1,
+        retry_wait: RetryWait | None = None,
+    ) -> None:
+        given = {
+            "lease": lease,
+            "wait": wait,
+            "max_hold": max_hold,
+            "max_waiters": max_waiters,
+            "on_unavailable": on_unavailable,
+        }
+        self._defaults = Options(**check_options(given))
+        if self._defaults.wait >= self._defaults.max_hold:
+            raise LockUsageError(
+                f"wait ({self._defaults.wait:g} s) must be below max_hold "
+                f"({self._defaults.max_hold:g} s), or the second of two taps would outwait a slow "
+                "first and run beside it"
+            )
+        if identify is not None:
+            check_callable("identify", identify)
+        if retry_wait is not None:
+            check_callable("retry_wait", retry_wait)
+        timeout = check_seconds("redis_timeout", redis_timeout)
+        self._identify = identify
+        self._region = None if region is None else region_text(region)
+        self._prefix = prefix_text(prefix)
+        self._backend = backend_for(redis, timeout)
+        self._namespace = (self._backend.address, self._prefix)
+        self._engines = PerProcess(partial(Engine, self._backend, timeout, retry_wait))
+        self._closed = False
+
+    def hold(
+        self, user: UserLike | None, **options: Unpack[HoldOptions]
+    ) -> AbstractContextManager[Lease, None]:
+        """Lock one user for a `with` block. None is anonymous, and takes no lock."""
+        users = self._by_key([] if user is None else [user])
+        result = itemgetter(next(iter(users), ANONYMOUS))
+        return Block(
+            self._engine, self._namespace, users, self._options_for_caller(options), result
+        )
+
+    def hold_all(
+        self, *users: UserLike, **options: Unpack[HoldOptions]
+    ) -> AbstractContextManager[tuple[Lease, ...], None]:
+        """Lock several users or none of them, without deadlock. Gives a lease for each argument."""
+        if not users:
+            raise LockUsageError("hold_all needs at least one user")
+        keys = [self.key(user) for user in users]
+        return Block(
+            self._engine,
+            self._namespace,
+            self._by_key(users),
+            self._options_for_caller(options),
+            lambda leases: tuple([leases[key] for key in keys]),
+        )
+
+    @overload
+    def guard(
+        self,
+        handler: F,
+        /,
+        *,
+        user: Callable[..., UserLike | None] | str | None = None,
+        also: Also | None = None,
+        **options: Unpack[HoldOptions],
+    ) -> F: ...
+
+    @overload
+    def guard(
+        self,
+        /,
+        *,
+        user: Callable[..., UserLike | None] | str | None = None,
+        also: Also | None = None,
+        **options: Unpack[HoldOptions],
+    ) -> Callable[[F], F]: ...
+
+    def guard(
+        self,
+        handler: Callable[..., Any] | None = None,
+        /,
+        *,
+        user: Callable[..., UserLike | None] | str | None = None,
+        also: Also | None = None,
+        **options: Unpack[HoldOptions],
+    ) -> Any:
+        """Decorate a handler to run under its user's lock.
+
+        `user` is called with the handler's arguments, or names one of its parameters; without
+        it, `identify` is asked. `also` gives a list of further users in the same way.
+        """
+        check_source("user", user)
+        check_source("also", also)
+        if user is None and (identify := self._identify) is not None:
+            user = lambda *_, **__: identify()  # noqa: E731
+        own = Marker(read_only=False, options=check_options(options), also=also)
+        decorate = partial(guarded, planner=self._plan, user=user, own=own)
+        return decorate if handler is None else decorate(handler)
+
+    def current(self) -> Lease | None:
+        """The caller's innermost lease that is not released, or None."""
+        leases = _ownership.owned(self._namespace)
+        return leases[-1] if leases else None
+
+    def require(self, user: UserLike) -> Lease:
+        """The caller's lease on `user`: `LockUsageError` without one, `LockLost` if it is lost."""
+        wanted = to_user(user, self._region)
+        for lease in reversed(_ownership.owned(self._namespace)):
+            if lease.user == wanted:
+                lease.check()
+                return lease
+        key = self.key(wanted)
+        raise LockUsageError(
+            f"the caller does not hold {key!r}; wrap it in hold() or guard", user=wanted, key=key
+        )
+
+    def key(self, user: UserLike) -> str:
+        """The Redis key of a user's lock."""
+        return key_of(self._prefix, to_user(user, self._region))
+
+    def inspect(self, user: UserLike) -> Inspection:
+        """Who holds a user now (`.holders`), and who waits (`.waiters`)."""
+        key = self.key(user)
+        try:
+            return self._engine().store.inspect(key)
+        except StoreError as failure:
+            raise LockUnavailable(
+                f"could not inspect {key!r}: {failure}", user=to_user(user, self._region), key=key
+            ) from failure.__cause__
+
+    def close(self) -> None:
+        """End background work and connections. A block still running is no longer renewed."""
+        self._closed = True
+        self._engines.get().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<UserLock {self._prefix!r} on {self._backend.description}>"
+
+    def _engine(self) -> Engine:
+        if self._closed:
+            raise LockUsageError("this UserLock is closed; build a new one")
+        return self._engines.get()
+
+    def _by_key(self, given: Sequence[object]) -> dict[str, User]:
+        users = [to_user(user, self._region) for user in given]
+        by_key = {key_of(self._prefix, user): user for user in users}
+        if len(by_key) > MAX_USERS:
+            raise LockUsageError(f"one hold takes at most {MAX_USERS} users, not {len(by_key)}")
+        return by_key
+
+    def _options_for_caller(self, given: HoldOptions) -> Options:
+        label = label_from(sys._getframe(2).f_code.co_qualname)
+        return self._defaults._replace(**{"label": label, **check_options(given)})
+
+    def _plan(self, users: Sequence[object], options: Mapping[str, Any]) -> NewBlock:
+        settings = self._defaults._replace(**options)
+        return partial(Block, self._engine, self._namespace, self._by_key(users), settings, len)

@@ -1,0 +1,1 @@
+"""Threads, greenlets and forks: all that userlock knows about where it runs."""

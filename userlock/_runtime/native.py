@@ -1,0 +1,52 @@
+"""The system's own threads and locks, whether gevent's patch comes before, after or never.
+
+A native lock blocks a whole gevent hub, so nothing that holds one may switch greenlets.
+"""
+
+import _thread
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+def _unpatched(name: str) -> Any:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
+
+
+new_lock: Callable[[], _thread.LockType] = _unpatched("allocate_lock")
+new_reentrant_lock: Callable[[], threading.RLock] = _unpatched("RLock")
+new_thread_local: Callable[[], threading.local] = _unpatched("_local")
+thread_id: Callable[[], int] = _unpatched("get_ident")
+_start_new_thread = _unpatched("start_new_thread")
+
+
+def start_thread(target: Callable[[], None]) -> None:
+    """Start a daemon thread in one step: an interrupt can't catch it half started."""
+    _start_new_thread(target, ())
+
+
+def tidy_up_thread() -> None:
+    """Drop what gevent and `logging` made for this thread; neither sees it end."""
+    if (hub := current_hub()) is not None:
+        hub.destroy(destroy_loop=True)
+    threading._active.pop(thread_id(), None)  # type: ignore[attr-defined]
+
+
+def is_patched() -> bool:
+    """Whether sockets are gevent's, and so belong to the hub of the thread that made them."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_module_patched("socket"))
+
+
+def current_hub() -> Any:
+    """This thread's gevent hub, or None if it has none yet."""
+    hubs = sys.modules.get("gevent._hub_local")
+    return hubs and hubs.get_hub_if_exists()
+
+
+def current_greenlet() -> Any:
+    """The running greenlet, or None in a program without greenlets."""
+    greenlet = sys.modules.get("greenlet")
+    return greenlet and greenlet.getcurrent()

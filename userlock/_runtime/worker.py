@@ -1,0 +1,95 @@
+"""A native background thread that exists only while it has work."""
+
+import logging
+import time
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+
+from . import native
+from .bell import ThreadBell
+
+log = logging.getLogger("userlock")
+
+LONGEST_NAP = 1.0
+LINGER = 10.0
+
+
+class Worker:
+    """Calls `step` again and again. It returns when it is next due, or None when idle.
+
+    Waking takes no lock, so it is safe from a finalizer and from an interrupted caller.
+    """
+
+    def __init__(
+        self, step: Callable[[], float | None], on_exit: Callable[[], None] = lambda: None
+    ) -> None:
+        self._step = step
+        self._on_exit = on_exit
+        self._bell = ThreadBell()
+        self._turn = native.new_lock()  # threads started in a race run one after the other
+        self._running = False
+        self._stopping = False
+        self._wakes_at = inf
+
+    def wake(self) -> None:
+        self._bell.ring()
+        if not self._running:
+            try:
+                self._running = True
+                native.start_thread(self._main)
+            except BaseException:
+                self._running = False
+                raise
+
+    def wake_by(self, moment: float) -> None:
+        """Have a step start no later than `moment`, at no cost if one will anyway."""
+        if moment <= self._wakes_at:
+            self.wake()
+
+    def stop(self, patience: float) -> None:
+        """From now on, end the thread as soon as it is idle. Wait a while for that."""
+        self._stopping = True
+        self._bell.ring()
+        wait_until(lambda: not self._running and not self._turn.locked(), patience)
+
+    def _main(self) -> None:
+        with self._turn:
+            try:
+                while True:
+                    self._running = True
+                    self._work_until_idle()
+                    self._running = False
+                    self._wakes_at = inf
+                    # Work that came just before those two lines counted on this thread.
+                    if self._step_safely() is None:
+                        return
+            finally:
+                self._on_exit()
+                native.tidy_up_thread()
+
+    def _work_until_idle(self) -> None:
+        last_busy = monotonic()
+        while True:
+            # Promised before the step, so that work which the step misses is not slept through.
+            self._wakes_at = monotonic() + LONGEST_NAP
+            due = self._step_safely()
+            if due is not None:
+                last_busy = monotonic()
+                self._wakes_at = min(self._wakes_at, due)
+            elif self._stopping or monotonic() > last_busy + LINGER:
+                return
+            self._bell.wait(self._wakes_at - monotonic())
+
+    def _step_safely(self) -> float | None:
+        try:
+            return self._step()
+        except Exception:
+            log.exception("userlock's background work failed, and will be tried again")
+            return None if self._stopping else monotonic() + LONGEST_NAP
+
+
+def wait_until(condition: Callable[[], bool], patience: float) -> None:
+    deadline = monotonic() + patience
+    while not condition() and monotonic() < deadline:
+        time.sleep(0.001)

@@ -1,0 +1,114 @@
+"""What the lock asks of a store, and the records that pass between them."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from .._runtime.bell import Bell, bell_for_caller
+from .._runtime.process import PerProcess, process_id
+from .._scope import Scope
+
+PLACE = 2.0
+"""Seconds that a place in the queue, or the reservation it becomes, outlives its last request."""
+KEEP_ALIVE = 0.5
+"""The longest that a waiter stays silent."""
+POLL = 0.05
+"""The pace of re-checks when no wake-up can be expected."""
+
+bells: PerProcess[dict[str, Bell]] = PerProcess(dict)
+"""This process's waiting requests by token, for a store that learns whose turn it is."""
+hostname = PerProcess(socket.gethostname)
+
+
+class Request:
+    """One try for one key, from its first command to its release."""
+
+    __slots__ = (
+        "bell", "fence", "in_doubt", "key", "label", "lease", "max_waiters", "scope", "standing",
+        "ticket", "token",
+    )  # fmt: skip
+
+    def __init__(self, key: str, scope: Scope, label: str, lease: float, max_waiters: int) -> None:
+        self.key = key
+        self.scope = scope
+        self.label = label
+        self.lease = lease
+        self.max_waiters = max_waiters
+        # Chosen before anything is sent, so that a resent command knows its own earlier write.
+        self.token = f"{process_id()}-{os.urandom(8).hex()}"
+        self.bell = bell_for_caller()
+
+        # The store keeps these, and errs towards "something is there" if it is interrupted.
+        self.ticket = 0  # its rank in the queue, kept for a rejoin
+        self.fence = 0
+        self.standing = False  # it may hold the lock or a place
+        self.in_doubt = False  # an acquire went unanswered, and may yet run
+
+    @property
+    def needs_release(self) -> bool:
+        return self.standing or self.in_doubt
+
+
+@dataclass(frozen=True, slots=True)
+class Contender:
+    """A holder or a waiter. Of another service's holder, nothing is known but `foreign`."""
+
+    id: str
+    label: str
+    host: str | None
+    pid: int | None
+    age: float | None
+    resources: frozenset[str] | None = None
+    shared: bool = False
+    foreign: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    """A user's holders in the order granted, and waiters in the order they will be served."""
+
+    holders: list[Contender]
+    waiters: list[Contender]
+
+
+class Busy(NamedTuple):
+    """The answer to an acquire that was not granted."""
+
+    held_elsewhere: bool
+    recheck: float  # ask again within this many seconds, woken or not
+    will_wake: bool = True
+    queue_full: bool = False
+
+
+class StoreError(Exception):
+    """The store could not answer for now. The client's own error is the `__cause__`."""
+
+
+class StoreDown(StoreError):
+    """An outage, and the only failure that may fail open."""
+
+
+class Store(Protocol):
+    """Every step is atomic, and safe to repeat."""
+
+    def acquire(self, request: Request, *, queue: bool) -> Busy | None:
+        """Grant a full lease and return None, or else keep (`queue`) or give up a place.
+
+        Raises `StoreError`, or `LockUsageError` when the set-up is at fault.
+        """
+
+    def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
+        """Extend each grant to so many seconds from now. False: it is gone. None: no answer."""
+
+    def release(self, requests: Sequence[Request]) -> list[bool | None]:
+        """Give up each lock or place. False: its grant was not there. None: no answer."""
+
+    def inspect(self, key: str) -> Inspection: ...
+
+    def twin(self) -> "Store":
+        """The same locks through connections of its own."""
+
+    def close(self) -> None:
+        """End background work and connections. Later calls still work, and leave none open."""

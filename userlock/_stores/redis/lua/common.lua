@@ -1,0 +1,138 @@
+-- The stored format (docs/guarantees.md) and the rule for who goes next.
+local key, queue, alive, last_fence, tombstone = unpack(KEYS)
+
+local HEADER = 'userlock/1\n'
+local FENCE_MEMORY_MS = 15000
+
+local clock = redis.call('TIME')
+local now_us = clock[1] * 1000000 + clock[2]
+local now = math.floor(now_us / 1000)
+
+-- tostring() would round a timestamp in microseconds.
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+-- The holders whose time is not up, or nil when the key is another service's.
+local function read_holders()
+  local value = redis.pcall('GET', key)
+  if not value then return {} end
+  if type(value) == 'table' then
+    if string.find(value.err, 'WRONGTYPE', 1, true) then return nil end
+    error(value)
+  end
+  if #value == #HEADER or string.sub(value, 1, #HEADER) ~= HEADER then return nil end
+
+  local holders, position = {}, #HEADER + 1
+  while position <= #value do
+    local _, last, state, expires, since, fence, entry =
+      string.find(value, '^(%l+) (%d+) (%d+) (%d+) (%S+ [xs]%S* {[^\n]*})\n', position)
+    if not last then return nil end
+    expires, position = tonumber(expires), last + 1
+    if expires >= now then
+      holders[#holders + 1] =
+        {state = state, expires = expires, since = since, fence = fence, entry = entry}
+    end
+  end
+  return holders
+end
+
+local function last_expiry(holders)
+  local last = 0
+  for _, holder in ipairs(holders) do last = math.max(last, holder.expires) end
+  return last
+end
+
+local function write_holders(holders)
+  if #holders == 0 then return redis.call('DEL', key) end
+  local lines = {HEADER}
+  for i, holder in ipairs(holders) do
+    lines[i + 1] = string.format('%s %.0f %s %s %s\n',
+      holder.state, holder.expires, holder.since, holder.fence, holder.entry)
+  end
+  redis.call('SET', key, table.concat(lines), 'PXAT', digits(last_expiry(holders)))
+end
+
+local function find_holder(holders, entry)
+  for index, holder in ipairs(holders or {}) do
+    if holder.entry == entry then return holder, index end
+  end
+end
+
+local function new_holder(state, expires, entry)
+  local fence = digits(now_us)
+  local previous = tonumber(redis.call('SET', last_fence, fence, 'PX', FENCE_MEMORY_MS, 'GET'))
+  if previous and previous >= now_us then
+    -- The same microsecond, or the clock was set back: remember until it has caught up.
+    fence = digits(previous + 1)
+    redis.call('SET', last_fence, fence, 'PXAT', digits(previous / 1000 + FENCE_MEMORY_MS))
+  end
+  return {state = state, expires = expires, since = digits(now), fence = fence, entry = entry}
+end
+
+-- Out of memory, Redis lets a script go on if its first write can only free memory. Whatever
+-- must work then (queueing, handing over, releasing) starts with one of these two.
+local function leave_queue(entry)
+  redis.call('ZREM', queue, entry)
+  redis.call('ZREM', alive, entry)
+end
+
+local function drop_silent_waiters()
+  local before_now = '(' .. digits(now)
+  for _, entry in ipairs(redis.call('ZRANGEBYSCORE', alive, '-inf', before_now)) do
+    redis.call('ZREM', queue, entry)
+  end
+  redis.call('ZREMRANGEBYSCORE', alive, '-inf', before_now)
+end
+
+-- `taken` maps a resource to the strongest mode ('x' or 's') that anyone ahead wants it in.
+-- No resource is named WHOLE (the whole user) or ANY (any part): names are percent-escaped.
+local WHOLE, ANY = '*', '?'
+
+-- Adds an entry's scope to `taken`, and says whether it conflicts with what was there.
+local function take(taken, entry)
+  local mode, names = string.match(entry, '^%S+ (%a)(%S*)')
+  local function clashes(name) return taken[name] == 'x' or taken[name] == 's' and mode == 'x' end
+  local function mark(name) if taken[name] ~= 'x' then taken[name] = mode end end
+
+  local conflict = clashes(names == '' and ANY or WHOLE)
+  for name in string.gmatch(names, '[^,]+') do
+    conflict = conflict or clashes(name)
+    mark(name)
+  end
+  if names == '' then mark(WHOLE) end
+  mark(ANY)
+  return conflict
+end
+
+local function wake(holder)
+  local token, process = string.match(holder.entry, '^(([^%s-]+)%S*)')
+  -- pcall: an ACL without channels must not abort the script after its writes.
+  redis.pcall('PUBLISH', 'userlock:wake:' .. process,
+    string.format('%s %s %.0f', token, holder.fence, holder.expires))
+end
+
+-- Reserves the lock for each waiter that conflicts with no holder and no earlier waiter, and
+-- says whether there was one. A reservation ends when the place would have, so dead waiters
+-- expire together and not one after another.
+local function reserve_for_waiters(holders, asking)
+  local taken, count, rank = {}, #holders, 0
+  for _, holder in ipairs(holders) do take(taken, holder.entry) end
+
+  while taken[WHOLE] ~= 'x' do
+    local entry = redis.call('ZRANGE', queue, rank, rank)[1]
+    if not entry then break end
+    local expires = tonumber(redis.call('ZSCORE', alive, entry))
+    if not expires then
+      leave_queue(entry)  -- `alive` was evicted; a living waiter rejoins with its ticket
+    elseif take(taken, entry) then
+      rank = rank + 1
+    else
+      leave_queue(entry)
+      holders[#holders + 1] = new_holder('reserved', expires, entry)
+      if entry ~= asking then wake(holders[#holders]) end
+    end
+  end
+  return #holders > count
+end
+

@@ -1,0 +1,47 @@
+"""The names and entries of stored format 1. `lua/common.lua` has the rest of it."""
+
+import json
+import os
+from functools import lru_cache
+from urllib.parse import quote, unquote
+
+from ..._scope import Scope
+from ..base import Contender, Request, hostname
+
+FOREIGN = Contender(id="foreign", label="foreign", host=None, pid=None, age=None, foreign=True)
+
+
+def keys_of(key: str, token: str) -> tuple[str, ...]:
+    """The KEYS of every script. The braces keep them all in the key's cluster slot."""
+    helper = f"{{{key}}}:"
+    return key, f"{helper}queue", f"{helper}alive", f"{helper}fence", f"{helper}gone:{token}"
+
+
+def channel_of(process: str) -> str:
+    return f"userlock:wake:{process}"
+
+
+def entry_of(request: Request) -> str:
+    return f"{request.token} {_describe(request.scope, request.label, os.getpid())}"
+
+
+@lru_cache(maxsize=1024)
+def _describe(scope: Scope, label: str, pid: int) -> str:
+    names = "".join(f",{quote(name, safe='')}" for name in sorted(scope.resources or ()))
+    about = json.dumps({"label": label, "host": hostname.get(), "pid": pid}, separators=(",", ":"))
+    return f"{'s' if scope.shared else 'x'}{names} {about}"
+
+
+def contender_from(entry: bytes, age_ms: int) -> Contender:
+    token, scope, about_json = entry.decode().split(" ", 2)
+    mode, *names = scope.split(",")
+    about = json.loads(about_json)
+    return Contender(
+        id=token,
+        label=about["label"],
+        host=about["host"],
+        pid=about["pid"],
+        age=max(age_ms, 0) / 1000,
+        resources=frozenset(map(unquote, names)) or None,
+        shared=mode == "s",
+    )

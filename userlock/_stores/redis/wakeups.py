@@ -1,0 +1,84 @@
+"""One subscription that wakes all of a process's waiters. Losing it costs latency only."""
+
+from time import monotonic
+
+from redis import RedisError
+
+from ..._runtime.process import process_id
+from ..._runtime.worker import LINGER, Worker
+from ..base import bells
+from .link import Link
+from .record import channel_of
+from .server import Server
+
+READ_SLICE = 0.05  # how soon the thread notices close()
+RECONNECT_PAUSE = 0.5
+HEARTBEAT = 2.0
+
+
+class Wakeups:
+    def __init__(self, server: Server) -> None:
+        self._timeout = server.timeout
+        self._link = Link(server)
+        self._worker = Worker(self._listen, on_exit=self._hang_up)
+        self._needed_until = 0.0
+        self._next_subscribe = 0.0
+        self._confirm_by: float | None = None
+        self._closed = False
+        self._subscribed = False
+
+    def expect(self) -> bool:
+        """Note that a request waits, and say whether its wake-up would be heard now."""
+        self._needed_until = monotonic() + LINGER
+        if not self._subscribed and not self._closed:
+            self._worker.wake()
+        return self._subscribed
+
+    def close(self) -> None:
+        self._closed = True
+        self._worker.stop(patience=2 * self._timeout + READ_SLICE)
+
+    def _listen(self) -> float | None:
+        now = monotonic()
+        if self._closed or now > self._needed_until:
+            self._hang_up()
+            return None
+        try:
+            if now >= self._next_subscribe:
+                # Subscribing again is the heartbeat: a dead connection looks like a quiet one.
+                self._link.connected().send_command("SUBSCRIBE", channel_of(process_id()))
+                self._confirm_by = monotonic() + self._timeout
+                self._next_subscribe = self._confirm_by + HEARTBEAT
+            elif not self._subscribed and self._confirm_by is None:
+                return self._next_subscribe
+            self._read()
+        except RedisError:
+            self._hang_up()
+            self._next_subscribe = monotonic() + RECONNECT_PAUSE
+        return now
+
+    def _read(self) -> None:
+        connection = self._link.connected()
+        if not connection.can_read(READ_SLICE):
+            if self._confirm_by is not None and monotonic() > self._confirm_by:
+                raise RedisError("the subscription was not confirmed")
+            return
+        kind, _, message = connection.read_response()
+        if kind == b"subscribe":
+            self._confirm_by = None
+            self._set_subscribed(True)
+        elif bell := bells.get().get(message.partition(b" ")[0].decode(errors="replace")):
+            bell.ring()
+
+    def _hang_up(self) -> None:
+        self._link.close()
+        self._confirm_by = None
+        self._next_subscribe = 0.0
+        self._set_subscribed(False)
+
+    def _set_subscribed(self, subscribed: bool) -> None:
+        if subscribed != self._subscribed:
+            self._subscribed = subscribed
+            # Each has missed a wake-up until now, or would from now on: let it look for itself.
+            for bell in bells.get().copy().values():
+                bell.ring()

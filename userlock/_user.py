@@ -1,0 +1,91 @@
+"""Who a lock is for, and the Redis key that stands for them."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from enum import Enum
+from typing import TypeAlias
+from uuid import UUID
+
+from ._errors import LockUsageError
+
+Name: TypeAlias = str | int | UUID | Enum
+
+MAX_NAME_LENGTH = 256
+# A brace would move the helper keys to another cluster slot than the key's own.
+_ID_ESCAPES = str.maketrans({"%": "%25", "{": "%7B", "}": "%7D"})
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class User:
+    """One person: an id within a region. Both are kept as text, so 1024 equals "1024"."""
+
+    region: str
+    id: str
+
+    def __init__(self, region: Name, id: Name) -> None:
+        object.__setattr__(self, "region", region_text(region))
+        object.__setattr__(self, "id", name_text(id, "a user's id"))
+
+    def __str__(self) -> str:
+        return f"{self.region}:{self.id}"
+
+
+UserLike: TypeAlias = User | tuple[Name, Name] | Name
+
+
+def name_text(value: object, what: str) -> str:
+    """The one spelling of a region, an id or a resource."""
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, str):
+        text = str.__str__(value)  # a subclass may print as something other than it holds
+    elif isinstance(value, UUID):
+        text = str(value)
+    elif isinstance(value, int) and not isinstance(value, bool):
+        text = str(Decimal(value))  # str() of a huge int raises a ValueError of its own
+    else:
+        found = "None" if value is None else type(value).__name__
+        raise LockUsageError(f"{what} must be a str, an int, a UUID or an Enum, not {found}")
+    if not 0 < len(text) <= MAX_NAME_LENGTH:
+        raise LockUsageError(f"{what} must have 1 to {MAX_NAME_LENGTH} characters")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise LockUsageError(f"{what} must be valid Unicode, and {text!r} is not") from None
+    return text
+
+
+def region_text(value: object) -> str:
+    text = name_text(value, "a region")
+    if ":" in text or "{" in text or "}" in text:
+        raise LockUsageError(f"a region may not hold ':', '{{' or '}}', as {text!r} does")
+    return text
+
+
+def prefix_text(value: object) -> str:
+    if not isinstance(value, str) or "{" in value or "}" in value:
+        raise LockUsageError(f"prefix must be a str without '{{' or '}}', not {value!r}")
+    return name_text(value, "prefix")
+
+
+def to_user(value: object, default_region: str | None) -> User:
+    if isinstance(value, User):
+        return value
+    if isinstance(value, tuple) and len(value) == 2:
+        return User(*value)
+    if value is None:
+        raise LockUsageError("a user is needed here, and None is not one")
+    if not isinstance(value, Name):
+        raise LockUsageError(
+            f"a user must be a User, a (region, id) tuple or an id, not this {type(value).__name__}"
+        )
+    if default_region is None:
+        id_text = name_text(value, "a user's id")
+        raise LockUsageError(
+            f"the id {id_text!r} has no region: pass (region, id), or give UserLock a region="
+        )
+    return User(default_region, value)
+
+
+def key_of(prefix: str, user: User) -> str:
+    return f"{prefix}:{user.region}:{user.id.translate(_ID_ESCAPES)}"

@@ -1,0 +1,189 @@
+"""Getting one hold: the tries, the sleeps between them, and the outage policy."""
+
+from math import inf
+from time import monotonic
+from typing import NamedTuple
+
+from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
+
+from ._engine import Engine
+from ._errors import LockTimeout, LockUnavailable, LockUsageError, QueueFull, WouldDeadlock
+from ._hold import Hold, margin
+from ._local import table
+from ._outage import Decision, Outage, decide
+from ._stores.base import KEEP_ALIVE, POLL, StoreDown, StoreError, bells
+
+SHORTEST_SLEEP = 0.001
+_after_errors = wait_random_exponential(multiplier=POLL, max=KEEP_ALIVE)
+
+
+class _NotYet(NamedTuple):
+    """A try that did not get in."""
+
+    recheck: float  # the longest sleep that is safe, whatever `retry_wait` says
+    will_wake: bool = True
+    failure: StoreError | None = None
+
+
+class Wait:
+    """`in_order` says that waiting can't deadlock; `capped`, that max_hold starts on entry."""
+
+    def __init__(
+        self, engine: Engine, hold: Hold, started: float, *, in_order: bool, capped: bool
+    ) -> None:
+        self._engine = engine
+        self._hold = hold
+        self._started = started
+        self._deadline = started + hold.options.wait
+        self._in_order = in_order
+        self._capped = capped
+        self._is_last_try = False
+        self._held_elsewhere = False
+
+    def run(self) -> None:
+        """Return once the hold has begun. On an error, the caller gives up what it may have."""
+        request, waiting = self._hold.request, bells.get()
+        waiting[request.token] = request.bell  # first: the wake-up may overtake the reply
+        try:
+            if not_yet := self._try():
+                self._keep_trying(not_yet)
+        finally:
+            waiting.pop(request.token, None)
+
+    def _keep_trying(self, first: _NotYet) -> None:
+        # Made here: greenlets can't share a Retrying, and an uncontended hold needs none.
+        retrying = Retrying(
+            retry=retry_if_result(lambda not_yet: not_yet is not None),
+            stop=lambda _: self._is_last_try,
+            wait=self._pause,
+            sleep=self._hold.request.bell.wait,
+            retry_error_callback=self._give_up,
+        )
+        tried = [first]
+        retrying(lambda: tried.pop() if tried else self._try())
+
+    def _pause(self, state: RetryCallState) -> float:
+        not_yet = _result_of(state)
+        if self._engine.retry_wait is not None:
+            pace = self._engine.retry_wait(state)
+        elif not_yet.failure:
+            pace = _after_errors(state)
+        else:
+            pace = inf if not_yet.will_wake else POLL
+        return max(SHORTEST_SLEEP, min(not_yet.recheck, self._deadline - monotonic(), pace))
+
+    def _try(self) -> _NotYet | None:
+        self._refuse_if_stopped()
+        self._is_last_try = monotonic() >= self._deadline
+        if self._hold.degraded:
+            return self._try_in_process()
+        try:
+            return self._try_in_store()
+        except StoreError as error:
+            failure = error
+        return self._apply_policy(failure)
+
+    def _try_in_store(self) -> _NotYet | None:
+        hold, request = self._hold, self._hold.request
+        queue = self._in_order and not self._is_last_try
+        for _ in range(2):
+            asked_at = monotonic()
+            busy = self._engine.store.acquire(request, queue=queue)
+            self._refuse_if_stopped()
+            # A grant that aged on its way here (a stalled hub, say) is asked for once more.
+            if busy or monotonic() - asked_at < request.lease / 3:
+                break
+        self._held_elsewhere = busy is not None and busy.held_elsewhere
+        if busy:
+            if busy.queue_full:
+                raise self._queue_full()
+            return self._blocked(busy.recheck, busy.will_wake)
+        if monotonic() - asked_at >= request.lease - margin(request.lease):
+            return _NotYet(recheck=0)
+        if not table.get().enter(hold):
+            # A block that failed open is still running. Each further try refreshes the grant.
+            return self._blocked(min(POLL, request.lease / 3))
+        self._begin(asked_at)
+        return None
+
+    def _apply_policy(self, failure: StoreError) -> _NotYet | None:
+        hold = self._hold
+        decision = Decision.RETRY
+        if isinstance(failure, StoreDown):
+            outage = Outage(hold.user, hold.options.label, _cause_of(failure), self._waited())
+            decision = decide(hold.options.on_unavailable, outage)
+        if decision is Decision.FAIL_CLOSED:
+            raise self._unavailable(failure)
+        if decision is Decision.FAIL_OPEN and not self._held_elsewhere:
+            self._refuse_if_stopped()
+            hold.degraded = True
+            self._engine.keeper.give_up(hold)
+            return self._try_in_process()
+        # A try that failed past the deadline counts as the last: another would only add a timeout.
+        self._is_last_try = monotonic() >= self._deadline
+        return _NotYet(KEEP_ALIVE if hold.request.standing else inf, failure=failure)
+
+    def _try_in_process(self) -> _NotYet | None:
+        hold, local = self._hold, table.get()
+        if local.enter(hold):
+            self._begin(monotonic())
+            return None
+        not_yet = self._blocked(POLL)
+        if not self._is_last_try and local.waiters_ahead_of(hold) >= hold.options.max_waiters:
+            raise self._queue_full()
+        return not_yet
+
+    def _begin(self, asked_at: float) -> None:
+        self._hold.begin(asked_at, capped=self._capped)
+        self._engine.keeper.keep(self._hold)
+
+    def _blocked(self, recheck: float, will_wake: bool = True) -> _NotYet:
+        if not self._in_order:
+            raise self._hold.error(
+                WouldDeadlock,
+                f"{self._hold.request.key!r} is busy, and waiting for it while holding a key that "
+                "sorts after it could deadlock; take both users at once with hold_all() or also=",
+                self._waited(),
+            )
+        return _NotYet(recheck, will_wake)
+
+    def _refuse_if_stopped(self) -> None:
+        if self._hold.inherited:
+            message = "the process forked during this wait, which stays the parent's"
+            raise self._hold.error(LockUsageError, message)
+        if self._engine.closed:
+            raise self._hold.error(LockUsageError, "this UserLock was closed during the wait")
+
+    def _give_up(self, state: RetryCallState) -> None:
+        if failure := _result_of(state).failure:
+            raise self._unavailable(failure)
+        waited = self._waited()
+        message = f"{self._hold.request.key!r} was still busy after {waited:.3f} s; try again later"
+        raise self._hold.error(LockTimeout, message, waited)
+
+    def _queue_full(self) -> QueueFull:
+        hold = self._hold
+        message = (
+            f"{hold.request.key!r} is busy and its queue is full "
+            f"(max_waiters={hold.options.max_waiters}); try again later"
+        )
+        return hold.error(QueueFull, message, self._waited())
+
+    def _unavailable(self, failure: StoreError) -> LockUnavailable:
+        message = f"could not lock {self._hold.request.key!r}, so try again later: {failure}"
+        error = self._hold.error(LockUnavailable, message, self._waited())
+        error.__cause__ = _cause_of(failure)
+        return error
+
+    def _waited(self) -> float:
+        return monotonic() - self._started
+
+
+def _result_of(state: RetryCallState) -> _NotYet:
+    assert state.outcome is not None
+    not_yet: _NotYet = state.outcome.result()
+    return not_yet
+
+
+def _cause_of(failure: StoreError) -> BaseException:
+    return failure.__cause__ or failure
