@@ -31,6 +31,8 @@ def tidy_up_thread() -> None:
     """Drop what gevent and `logging` made for this thread; neither sees it end."""
     if (hub := current_hub()) is not None:
         hub.destroy(destroy_loop=True)
+        if hub:  # destroy() can leave its greenlet suspended, which nothing would ever collect
+            hub.throw()
     threading._active.pop(thread_id(), None)  # type: ignore[attr-defined]
 
 

@@ -17,6 +17,7 @@ class _Entry:
     """A place in the queue, which becomes a reservation with its fence, then a claimed lease."""
 
     request: Request
+    ticket: int
     since: float
     expires: float
     fence: int = 0
@@ -34,7 +35,6 @@ class MemoryStore:
         with self._mutex:
             now = self._clock()
             request.standing = True
-            newcomer = not request.ticket
             entry = self._find(request, now) or self._join(request, now)
             if not entry.fence:
                 entry.expires = now + base.PLACE
@@ -48,9 +48,11 @@ class MemoryStore:
 
             first_expiry = min(each.expires for each in entries if each.fence)
             waiters = sum(not each.fence for each in entries)
-            full = queue and newcomer and waiters > request.max_waiters
+            full = queue and not request.ticket and waiters > request.max_waiters
             if full or not queue:
                 self._leave(request, now)
+            else:
+                request.ticket = entry.ticket
             recheck = min(base.KEEP_ALIVE, first_expiry - now)
             return Busy(held_elsewhere=False, recheck=recheck, queue_full=full)
 
@@ -92,17 +94,20 @@ class MemoryStore:
         return [entry for entry in self._entries.get(key, ()) if entry.expires >= now]
 
     def _find(self, request: Request, now: float) -> _Entry | None:
-        return next((e for e in self._live(request.key, now) if e.request is request), None)
+        for entry in self._live(request.key, now):
+            if entry.request is request:
+                return entry
+        return None
 
     def _grant(self, request: Request, now: float) -> _Entry | None:
         entry = self._find(request, now)
         return entry if entry and entry.claimed and entry.fence == request.fence else None
 
     def _join(self, request: Request, now: float) -> _Entry:
-        request.ticket = request.ticket or self._next_number()
-        entry = _Entry(request, since=now, expires=now + base.PLACE)
+        ticket = request.ticket or self._next_number()
+        entry = _Entry(request, ticket, since=now, expires=now + base.PLACE)
         entries = [*self._live(request.key, now), entry]
-        self._entries[request.key] = sorted(entries, key=lambda each: each.request.ticket)
+        self._entries[request.key] = sorted(entries, key=lambda each: each.ticket)
         return entry
 
     def _leave(self, request: Request, now: float) -> None:

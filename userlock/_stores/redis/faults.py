@@ -8,6 +8,7 @@ from redis import exceptions
 
 from ..._errors import LockUsageError
 from ..base import StoreDown, StoreError
+from .server import Server
 
 _OUTAGES = (
     exceptions.ConnectionError,
@@ -24,7 +25,7 @@ _BROKEN_TLS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
-def fault_from(error: exceptions.RedisError, server: str) -> StoreError | LockUsageError:
+def fault_from(error: exceptions.RedisError, server: Server) -> StoreError | LockUsageError:
     """The error to raise for `error`, with that as its cause."""
     # A server that doesn't know AUTH quotes the password back.
     text, quoted, _ = str(error).partition(", with args beginning with")
@@ -34,13 +35,13 @@ def fault_from(error: exceptions.RedisError, server: str) -> StoreError | LockUs
     fault: StoreError | LockUsageError
     below = underlying(error)
     if "max number of clients" in text or getattr(below, "errno", None) in _OUT_OF_SOCKETS:
-        fault = StoreError(f"no connection to {server} is to be had: {text}")
-    elif _is_outage(error, below):
-        fault = StoreDown(f"{server} is unavailable: {text}")
+        fault = StoreError(f"no connection to {server.description} is to be had: {text}")
+    elif _is_outage(error) and not _is_bad_set_up(below, server):
+        fault = StoreDown(f"{server.description} is unavailable: {text}")
     else:
         fault = LockUsageError(
-            f"{server} refused the lock; check the address, password, TLS settings and ACL: "
-            f"{type(error).__name__}: {text}"
+            f"{server.description} refused the lock; check the address, password, TLS settings "
+            f"and ACL: {type(error).__name__}: {text}"
         )
     fault.__cause__ = error
     return fault
@@ -58,11 +59,16 @@ def underlying(error: BaseException) -> BaseException | None:
     return below if caught_in.startswith("redis.") else None
 
 
-def _is_outage(error: exceptions.RedisError, below: BaseException | None) -> bool:
+def _is_outage(error: exceptions.RedisError) -> bool:
     if isinstance(error, _REFUSALS):
         return False
-    if isinstance(below, ssl.SSLError) and not isinstance(below, _BROKEN_TLS):
-        return False
-    if isinstance(below, PermissionError) and below.errno == errno.EACCES:
-        return False
     return isinstance(error, _OUTAGES) or bool(_OUTAGE_CODES.search(str(error)))
+
+
+def _is_bad_set_up(below: BaseException | None, server: Server) -> bool:
+    """redis-py reports all of these as a ConnectionError."""
+    if isinstance(below, ssl.SSLError):
+        return not isinstance(below, _BROKEN_TLS)
+    if isinstance(below, FileNotFoundError):
+        return not server.is_unix  # a certificate's file; a missing socket is a stopped server
+    return getattr(below, "errno", None) in (errno.EACCES, errno.EISDIR)

@@ -42,7 +42,8 @@ class Server:
             db = int(unopened.db or 0)
         except (TypeError, ValueError, redis.RedisError) as error:
             raise LockUsageError(f"the Redis connection settings are wrong: {error}") from None
-        place = getattr(unopened, "path", None) or f"{unopened.host}:{unopened.port}"
+        self.is_unix = isinstance(unopened, redis.UnixDomainSocketConnection)
+        place = unopened.path if self.is_unix else f"{unopened.host}:{unopened.port}"
         self.address = (place, db)
         self.description = f"Redis at {place} (db {db})"
 

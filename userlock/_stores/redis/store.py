@@ -102,7 +102,7 @@ class RedisStore:
 
     def _reply_of(self, call: Call) -> Any:
         if isinstance(call.reply, RedisError):
-            raise fault_from(call.reply, self._server.description)
+            raise fault_from(call.reply, self._server)
         return call.reply
 
 

@@ -1,0 +1,126 @@
+import sys
+from contextlib import ExitStack
+from uuid import uuid4
+
+import pytest
+
+from userlock import UserLock
+from userlock._local import table
+from userlock._runtime import native
+from userlock._stores import memory
+from userlock._stores.base import bells
+
+from .support import PATCHED, until
+from .support.actors import Program, visit
+from .support.proxy import Proxy
+from .support.server import RedisServer
+
+# These need the patch. `tox -e gevent` runs them.
+collect_ignore = [] if PATCHED else ["test_gevent.py"]
+
+
+_started = set()
+
+
+def background_threads():
+    """Native threads don't show in `threading.enumerate()`."""
+    return len(_started & sys._current_frames().keys())
+
+
+@pytest.fixture(autouse=True)
+def count_threads(monkeypatch):
+    start = native._start_new_thread
+    _started.clear()
+    monkeypatch.setattr(native, "_start_new_thread", lambda *call: _started.add(start(*call)))
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    """Runs after every test, once its locks are closed."""
+    yield
+    until(lambda: background_threads() == 0, patience=5)
+    holders = [table.get()._users, bells.get()]
+    holders += [store._entries for store in memory._stores.get().values()]
+    leftovers = [name for holder in holders for name in holder]
+    for holder in holders:
+        holder.clear()  # so that one test's leak fails no other
+    assert leftovers == []
+
+
+def assert_every_key_expires(client):
+    assert [key for key in client.scan_iter() if client.pttl(key) == -1] == []
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def server(shared_server):
+    """A server that the test must leave running and configured as it was."""
+    shared_server.client.flushall()
+    yield shared_server
+    assert_every_key_expires(shared_server.client)
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    with ExitStack() as stack:
+
+        def start(*arguments):
+            server = RedisServer(tmp_path, *arguments)
+            stack.callback(server.stop)
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def own_server(start_server):
+    """A server that the test may break."""
+    return start_server()
+
+
+@pytest.fixture
+def proxy(server):
+    with UserLock(server.url) as locks:
+        visit(locks)  # loads the scripts, so that a fault hits a command that runs
+    proxy = Proxy(server)
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture
+def connect():
+    """Builds locks that are closed after the test."""
+    with ExitStack() as stack:
+        yield lambda target, **settings: stack.enter_context(UserLock(target, **settings))
+
+
+@pytest.fixture(params=["redis", "memory"])
+def url(request):
+    """Each store in turn: a test that uses this is part of the contract suite."""
+    if request.param == "memory":
+        return f"memory://{uuid4()}"
+    return request.getfixturevalue("server").url
+
+
+@pytest.fixture
+def locks(url, connect):
+    return connect(url)
+
+
+@pytest.fixture
+def run():
+    """Starts programs that are killed after the test."""
+    with ExitStack() as stack:
+
+        def start(*arguments, **keywords):
+            program = Program(*arguments, **keywords)
+            stack.callback(program.kill)
+            return program
+
+        yield start

@@ -1,0 +1,73 @@
+import os
+import random
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from . import until
+
+
+def free_port():
+    """One below the system's ephemeral range, so that nothing takes it while its server is down.
+
+    That also leaves room for a cluster bus, 10,000 higher.
+    """
+    while True:
+        port = random.SystemRandom().randrange(10_000, 20_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+class RedisServer:
+    """A real server on a free loopback port. REDIS_SERVER names another build to test against."""
+
+    def __init__(self, folder, *arguments):
+        self.folder = folder
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.client = self.new_client()
+        self._arguments = [str(argument) for argument in arguments]
+        self._log = folder / f"redis-{self.port}.log"
+        self.start()
+
+    def new_client(self, **settings):
+        settings = {"retry": Retry(NoBackoff(), 1), **settings}
+        return redis.Redis("127.0.0.1", self.port, **settings)
+
+    def start(self, ready=b"Ready to accept"):
+        command = [os.environ.get("REDIS_SERVER", "redis-server"), "--bind", "127.0.0.1"]
+        command += ["--port", str(self.port), "--save", "", *self._arguments]
+        with self._log.open("wb") as output:
+            self._process = subprocess.Popen(command, cwd=self.folder, stdout=output)
+        until(lambda: ready in self.log() or self._process.poll() is not None)
+        assert self._process.poll() is None, self.log()
+
+    def log(self):
+        return self._log.read_bytes()
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+        self.client.close()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+        state = ["ps", "-o", "state=", "-p", str(self._process.pid)]
+        until(lambda: subprocess.check_output(state).startswith(b"T"))
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def connections_made(self):
+        return self.client.info("stats")["total_connections_received"]
+
+    def other_clients(self):
+        return self.client.info("clients")["connected_clients"] - 1
+
+    def listeners(self):
+        return len(self.client.pubsub_channels("userlock:*"))

@@ -1,0 +1,174 @@
+"""The ways to name a server, and set-ups that are wrong."""
+
+import subprocess
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+import redis
+from redis.backoff import ConstantBackoff
+from redis.retry import Retry
+
+from userlock import Decision, LockUnavailable, LockUsageError
+
+from .support import KEY, USER, throughout, until, until_queued
+from .support.actors import Holder, Task, visit
+from .support.server import free_port
+
+RIGHTS = (
+    "~GlobalUserLock:* ~{GlobalUserLock:* &userlock:wake:* +eval +evalsha +subscribe +publish "
+    "+select +time +exists +get +set +del +pexpire +pexpireat +zadd +zrem +zcard +zscore +zrange "
+    "+zrangebyscore +zremrangebyscore"
+)
+
+
+def assert_works(locks):
+    """Acquire, renew, queue, hand over, inspect and release."""
+    with Holder(locks, lease=0.45) as holder:
+        waiter = Task(visit, locks)
+        until_queued(locks)
+        throughout(0.5, lambda: holder.lease.locked)
+    assert waiter.result().fence > holder.lease.fence
+
+
+def assert_never_fails_open(locks, match):
+    for _ in range(7):  # past where a breaker would open
+        with pytest.raises(LockUsageError, match=match) as caught:
+            visit(locks, on_unavailable=Decision.FAIL_OPEN)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"protocol": 2, "decode_responses": True, "encoding": "utf-16"},
+        {"protocol": 3, "client_name": "shop", "db": 3, "health_check_interval": 1},
+        {"socket_timeout": 0.0001, "socket_connect_timeout": 5, "max_connections": 1},
+    ],
+    ids=str,
+)
+def test_a_users_own_client(server, connect, settings):
+    client = server.new_client(**settings)
+    before = dict(client.connection_pool.connection_kwargs)
+    assert_works(connect(client))
+    assert client.connection_pool.connection_kwargs == before
+
+
+def test_a_users_pool_is_neither_used_nor_closed(server, connect):
+    pool = redis.BlockingConnectionPool.from_url(server.url, max_connections=1)
+    client = redis.Redis(connection_pool=pool, single_connection_client=True)
+    connection_id = client.client_id()
+    with connect(client) as locks, locks.hold(USER):
+        assert client.exists(KEY)
+    assert client.client_id() == connection_id
+    client.close()
+    pool.disconnect()
+
+
+def test_a_clients_patience_is_not_the_locks(own_server, connect):
+    patient = own_server.new_client(socket_timeout=None, retry=Retry(ConstantBackoff(60), 10))
+    own_server.freeze()
+    for target in (patient, own_server.url + "?socket_timeout=600&retry_on_timeout=true"):
+        with pytest.raises(LockUnavailable):
+            Task(visit, connect(target, redis_timeout=0.1)).result()
+    own_server.thaw()
+
+
+def test_a_url_and_a_client_for_one_address_have_one_owner(server, connect):
+    with connect(server.url).hold(USER) as lease:
+        assert connect(server.new_client()).current() is lease
+        assert connect(server.url.removesuffix("/0")).current() is lease
+        assert visit(connect(server.new_client(db=1)), wait=0).fence != lease.fence
+
+
+def test_unix_socket(start_server, connect):
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
+        path = Path(folder, "redis.sock")
+        start_server("--unixsocket", path)
+        assert_works(connect(f"unix://{path}?db=2"))
+        assert visit(connect(redis.Redis(unix_socket_path=str(path)))).fence
+
+
+def test_tls(start_server, connect, tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=127.0.0.1"
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    files = ["--tls-cert-file", certificate, "--tls-key-file", key]
+    start_server("--tls-port", port, "--tls-auth-clients", "no", *files)
+    url = f"rediss://127.0.0.1:{port}"
+    assert_works(connect(f"{url}?ssl_ca_certs={certificate}", redis_timeout=10))
+    assert_never_fails_open(connect(url, redis_timeout=10), "certificate")
+    assert_never_fails_open(connect(f"{url}?ssl_ca_certs={tmp_path}/missing.pem"), "TLS")
+
+
+def test_passwords(start_server, connect, caplog):
+    server = start_server("--requirepass", "p@ss/word")
+    assert_works(connect(server.url.replace("//", "//:p%40ss%2Fword@")))
+    assert_never_fails_open(connect(server.url.replace("//", "//:hunter2@")), "password")
+    assert_never_fails_open(connect(server.url), "password")
+    assert "hunter2" not in caplog.text
+
+
+def test_a_server_that_quotes_the_password_back(start_server, connect):
+    server = start_server("--rename-command", "AUTH", "")
+    assert_never_fails_open(connect(server.url.replace("//", "//:hunter2@")), "unknown command")
+
+
+def test_a_failing_credential_provider_cannot_spoil_finished_work(start_server, connect):
+    server = start_server("--requirepass", "secret")
+    passwords = ["secret"]
+
+    class Vault(redis.CredentialProvider):
+        def get_credentials(self):
+            return (passwords.pop(),)
+
+    locks = connect(server.new_client(credential_provider=Vault()))
+    with server.new_client(password="secret") as admin, locks.hold(USER):
+        admin.client_kill_filter(_type="normal", skipme=True)
+    assert_never_fails_open(locks, "credential provider")
+
+
+def test_a_missing_database(server, connect):
+    assert_never_fails_open(connect(server.new_client(db=99)), "DB index")
+
+
+def url_with_rights(server, rights):
+    rules = ["on", ">hunter2", "resetchannels", *rights.split()]
+    server.client.execute_command("ACL", "SETUSER", "shop", *rules)
+    return server.url.replace("//", "//shop:hunter2@")
+
+
+def test_the_documented_rights_are_enough(own_server, connect):
+    guide = (Path(__file__).parent.parent / "docs" / "guide.md").read_text()
+    assert RIGHTS in " ".join(guide.replace("\\\n", " ").replace("'", "").split())
+    assert_works(connect(url_with_rights(own_server, RIGHTS)))
+    assert own_server.client.acl_log() == []
+
+
+def test_an_acl_without_channels_costs_only_latency(own_server, connect):
+    assert_works(connect(url_with_rights(own_server, f"{RIGHTS} resetchannels")))
+    assert own_server.listeners() == 0
+
+
+@pytest.mark.parametrize("denied", ["-evalsha", "-set", "-get", "resetkeys ~other:*"])
+def test_a_refused_permission_is_no_outage_and_no_holder(own_server, connect, denied):
+    if denied == "-get":
+        own_server.client.set(KEY, "theirs", px=60_000)  # a free key is never read
+    assert_never_fails_open(connect(url_with_rights(own_server, f"{RIGHTS} {denied}")), "ACL")
+
+
+def test_a_server_out_of_connections_is_no_outage(own_server, connect):
+    own_server.client.config_set("maxclients", 1)
+    locks = connect(own_server.url, on_unavailable=Decision.FAIL_OPEN)
+    for _ in range(30):
+        with pytest.raises(LockUnavailable, match="max number of clients"):
+            visit(locks, wait=0)
+    rejected = own_server.client.info("stats")["rejected_connections"]
+    patient = Task(visit, locks)
+    until(lambda: own_server.client.info("stats")["rejected_connections"] > rejected)
+    own_server.client.config_set("maxclients", 100)
+    assert not patient.result().degraded
