@@ -1,5 +1,6 @@
 """The ways to name a server, and set-ups that are wrong."""
 
+import re
 import subprocess
 import tempfile
 import traceback
@@ -16,11 +17,8 @@ from .support import KEY, USER, throughout, until, until_queued
 from .support.actors import Holder, Task, visit
 from .support.server import free_port
 
-RIGHTS = (
-    "~GlobalUserLock:* ~{GlobalUserLock:* &userlock:wake:* +eval +evalsha +subscribe +publish "
-    "+select +time +exists +get +set +del +pexpire +pexpireat +zadd +zrem +zcard +zscore +zrange "
-    "+zrangebyscore +zremrangebyscore"
-)
+GUIDE = Path(__file__).parent.parent / "docs" / "guide.md"
+(RIGHTS,) = re.findall(r"~GlobalUserLock:[^`]*", GUIDE.read_text())
 
 
 def assert_works(locks):
@@ -143,8 +141,6 @@ def url_with_rights(server, rights):
 
 
 def test_the_documented_rights_are_enough(own_server, connect):
-    guide = (Path(__file__).parent.parent / "docs" / "guide.md").read_text()
-    assert RIGHTS in " ".join(guide.replace("\\\n", " ").replace("'", "").split())
     assert_works(connect(url_with_rights(own_server, RIGHTS)))
     assert own_server.client.acl_log() == []
 
