@@ -38,21 +38,20 @@ def test_nothing_is_kept_on_failure(locks):
 
 
 def test_one_deadline(url, connect):
-    blockers, sleeps = [], []
+    attempts = []
 
     def pace(state):
-        sleeps.append(state)
-        time.sleep(0.3)  # the whole wait goes on the first user
-        blockers[0].leave()
+        if not attempts:
+            time.sleep(0.3)  # the whole wait goes on the first user
+            first.leave()
+        attempts.append(state.attempt_number)
         return 0
 
     locks = connect(url, retry_wait=pace)
-    with Holder(locks) as first, Holder(locks, OTHER):
-        blockers.append(first)
-        with pytest.raises(LockTimeout) as caught:
-            visit_all(locks, USER, OTHER, wait=0.3)
+    with Holder(locks) as first, Holder(locks, OTHER), pytest.raises(LockTimeout) as caught:
+        visit_all(locks, USER, OTHER, wait=0.3)
     assert caught.value.user == User(*OTHER)
-    assert len(sleeps) == 2  # one after each user's first try: the second user got no other
+    assert set(attempts) == {1}  # the second user got no second try
 
 
 def test_max_hold_starts_when_all_are_taken(locks):

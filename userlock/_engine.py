@@ -1,7 +1,5 @@
 """The running parts of one `UserLock` in one process, and how a hold ends."""
 
-import atexit
-import weakref
 from collections.abc import Callable, Sequence
 from time import monotonic
 
@@ -9,7 +7,6 @@ from tenacity import RetryCallState
 
 from ._hold import TAKEN, Hold
 from ._keeper import Keeper
-from ._runtime.process import PerProcess
 from ._stores import Backend
 from ._stores.base import bells
 
@@ -20,11 +17,9 @@ class Engine:
     def __init__(self, backend: Backend, timeout: float, retry_wait: RetryWait | None) -> None:
         self.address = backend.address
         self.store = backend.open()
-        self.keeper = Keeper(self.store)
+        self.keeper = Keeper(self.store, timeout)
         self.retry_wait = retry_wait
         self.closed = False
-        self.timeout = timeout
-        _engines.get().add(self)
 
     def release(self, holds: Sequence[Hold]) -> None:
         """Release ended holds in one round trip. What that doesn't settle goes to the keeper."""
@@ -51,15 +46,5 @@ class Engine:
         self.closed = True
         for bell in bells.get().copy().values():
             bell.ring()
-        self.keeper.close(patience=3 * self.timeout)
+        self.keeper.close()
         self.store.close()
-
-
-_engines: PerProcess[weakref.WeakSet[Engine]] = PerProcess(weakref.WeakSet)
-
-
-@atexit.register
-def _finish_giving_up() -> None:
-    """After a KeyboardInterrupt, the process may be gone before the keeper has released."""
-    for engine in list(_engines.get()):
-        engine.keeper.drain(engine.timeout)

@@ -24,7 +24,8 @@ GIVE_UP_PATIENCE = 120.0  # a frozen server runs the acquires in its buffers whe
 class Keeper:
     """Callers reach it through single dict and deque operations, so no interrupt can jam it."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, timeout: float) -> None:
+        self._timeout = timeout
         self._callers_store = store
         self._own_store: Store | None = None
         self._holds: dict[Hold, None] = {}
@@ -32,7 +33,9 @@ class Keeper:
         self._owed: dict[Request, float] = {}  # releases, and when to stop trying
         self._next_release = 0.0
         self._closed = False
-        self._worker = Worker(self._step, on_exit=self._disconnect)
+        self._worker = Worker(
+            self._step, on_thread_end=self._disconnect, on_process_exit=self._drain
+        )
         # A slow log handler must not delay a renewal.
         self._unreported: deque[Hold] = deque()
         self._reporter = Worker(self._report_losses)
@@ -54,15 +57,15 @@ class Keeper:
             self._handed_over.append(hold)
             self._worker.wake()
 
-    def drain(self, patience: float) -> None:
-        """Wait a while for what was handed over to be released."""
-        wait_until(lambda: not self._handed_over and not self._owed, patience)
-
-    def close(self, patience: float) -> None:
+    def close(self) -> None:
         """Stop renewing, and try once more for what is owed."""
         self._closed = True
-        self._worker.stop(patience)
-        self._reporter.stop(patience)
+        self._worker.stop(patience=3 * self._timeout)
+        self._reporter.stop(patience=3 * self._timeout)
+
+    def _drain(self) -> None:
+        """After a KeyboardInterrupt, the process could be gone before its lock is given up."""
+        wait_until(lambda: not self._handed_over and not self._owed, self._timeout)
 
     def _step(self) -> float | None:
         self._accept_handed_over()
@@ -87,7 +90,7 @@ class Keeper:
             if hold.request.needs_release:
                 self._owed[hold.request] = monotonic() + max(GIVE_UP_PATIENCE, hold.request.lease)
                 self._next_release = 0.0
-            self._handed_over.popleft()  # only now, or drain() could see it in neither place
+            self._handed_over.popleft()  # only now, or _drain() could see it in neither place
 
     def _renew_due(self) -> float | None:
         holds = list(self._holds.copy())

@@ -1,13 +1,16 @@
 """A native background thread that exists only while it has work."""
 
+import atexit
 import logging
 import time
+import weakref
 from collections.abc import Callable
 from math import inf
 from time import monotonic
 
 from . import native
 from .bell import ThreadBell
+from .process import PerProcess
 
 log = logging.getLogger("userlock")
 
@@ -19,18 +22,25 @@ class Worker:
     """Calls `step` again and again. It returns when it is next due, or None when idle.
 
     Waking takes no lock, so it is safe from a finalizer and from an interrupted caller.
+    `on_thread_end` runs in the thread, and `on_process_exit` in the main one.
     """
 
     def __init__(
-        self, step: Callable[[], float | None], on_exit: Callable[[], None] = lambda: None
+        self,
+        step: Callable[[], float | None],
+        *,
+        on_thread_end: Callable[[], None] = lambda: None,
+        on_process_exit: Callable[[], None] = lambda: None,
     ) -> None:
         self._step = step
-        self._on_exit = on_exit
+        self._on_thread_end = on_thread_end
+        self._on_process_exit = on_process_exit
         self._bell = ThreadBell()
         self._turn = native.new_lock()  # threads started in a race run one after the other
         self._running = False
         self._stopping = False
         self._wakes_at = inf
+        _workers.get().add(self)
 
     def wake(self) -> None:
         self._bell.ring()
@@ -65,7 +75,7 @@ class Worker:
                     if self._step_safely() is None:
                         return
             finally:
-                self._on_exit()
+                self._on_thread_end()
                 native.tidy_up_thread()
 
     def _work_until_idle(self) -> None:
@@ -87,6 +97,15 @@ class Worker:
         except Exception:
             log.exception("userlock's background work failed, and will be tried again")
             return None if self._stopping else monotonic() + LONGEST_NAP
+
+
+_workers: PerProcess[weakref.WeakSet[Worker]] = PerProcess(weakref.WeakSet)
+
+
+@atexit.register
+def _wind_down() -> None:
+    for worker in list(_workers.get()):
+        worker._on_process_exit()
 
 
 def wait_until(condition: Callable[[], bool], patience: float) -> None:

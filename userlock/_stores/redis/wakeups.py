@@ -20,7 +20,8 @@ class Wakeups:
     def __init__(self, server: Server) -> None:
         self._timeout = server.timeout
         self._link = Link(server)
-        self._worker = Worker(self._listen, on_exit=self._hang_up)
+        # gevent 24 crashes at exit if a thread is still reading one of its sockets.
+        self._worker = Worker(self._listen, on_thread_end=self._hang_up, on_process_exit=self.close)
         self._needed_until = 0.0
         self._next_subscribe = 0.0
         self._confirm_by: float | None = None
