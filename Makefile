@@ -13,7 +13,7 @@ PYENV_PYTHONS = $(shell for bin in "$$(pyenv root 2>/dev/null)"/versions/3.1[1-3
 test: export PATH := $(PATH):$(CURDIR)/.redis/bin$(PYENV_PYTHONS)
 test: $(VENV)/bin/tox
 	@.ci/install-redis
-	$(VENV)/bin/tox run-parallel --parallel 2 --parallel-no-spinner
+	$(VENV)/bin/tox run-parallel --parallel 3 --parallel-no-spinner
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -31,9 +31,11 @@ def assert_works(locks):
 
 
 def assert_never_fails_open(locks, match):
-    for _ in range(7):  # past where a breaker would open
+    """In a burst, which shares round trips, and past where a breaker would open."""
+    burst = [Task(visit, locks, ("US", n), on_unavailable=Decision.FAIL_OPEN) for n in range(12)]
+    for request in [Task(visit, locks, on_unavailable=Decision.FAIL_OPEN), *burst]:
         with pytest.raises(LockUsageError, match=match) as caught:
-            visit(locks, on_unavailable=Decision.FAIL_OPEN)
+            request.result()
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
@@ -96,11 +98,17 @@ def test_tls(start_server, connect, tmp_path):
         [*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
     )
     files = ["--tls-cert-file", certificate, "--tls-key-file", key]
-    start_server("--tls-port", port, "--tls-auth-clients", "no", *files)
+    server = start_server("--tls-port", port, "--tls-auth-clients", "no", *files)
     url = f"rediss://127.0.0.1:{port}"
     assert_works(connect(f"{url}?ssl_ca_certs={certificate}", redis_timeout=10))
     assert_never_fails_open(connect(url, redis_timeout=10), "certificate")
     assert_never_fails_open(connect(f"{url}?ssl_ca_certs={tmp_path}/missing.pem"), "TLS")
+
+    server.client.config_set("tls-auth-clients", "yes")
+    without_certificate = connect(f"{url}?ssl_ca_certs={certificate}", redis_timeout=10, wait=0)
+    for _ in range(8):  # which error it is depends on whether the alert or the hang-up comes first
+        with pytest.raises((LockUsageError, LockUnavailable), match="certificate"):
+            visit(without_certificate, on_unavailable=Decision.FAIL_OPEN)
 
 
 def test_passwords(start_server, connect, caplog):
@@ -152,17 +160,17 @@ def test_an_acl_without_channels_costs_only_latency(own_server, connect):
 
 @pytest.mark.parametrize("denied", ["-evalsha", "-set", "-get", "resetkeys ~other:*"])
 def test_a_refused_permission_is_no_outage_and_no_holder(own_server, connect, denied):
-    if denied == "-get":
-        own_server.client.set(KEY, "theirs", px=60_000)  # a free key is never read
+    if denied == "-get":  # a free key is never read
+        own_server.client.mset({KEY: 1, **{f"GlobalUserLock:US:{n}": 1 for n in range(12)}})
     assert_never_fails_open(connect(url_with_rights(own_server, f"{RIGHTS} {denied}")), "ACL")
 
 
 def test_a_server_out_of_connections_is_no_outage(own_server, connect):
     own_server.client.config_set("maxclients", 1)
     locks = connect(own_server.url, on_unavailable=Decision.FAIL_OPEN)
-    for _ in range(30):
+    for request in [Task(visit, locks, ("KR", number), wait=0) for number in range(30)]:
         with pytest.raises(LockUnavailable, match="max number of clients"):
-            visit(locks, wait=0)
+            request.result()
     rejected = own_server.client.info("stats")["rejected_connections"]
     patient = Task(visit, locks)
     until(lambda: own_server.client.info("stats")["rejected_connections"] > rejected)

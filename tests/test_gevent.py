@@ -1,5 +1,6 @@
 """What only greenlets can do to a lock. These run under the monkey-patch."""
 
+import asyncio
 import gc
 import itertools
 import os
@@ -96,7 +97,7 @@ def test_a_greenlet_killed_at_every_switch_point(url, connect, monkeypatch, cont
             return
 
 
-@pytest.mark.parametrize("raised", [None, KeyError, TimeoutError])
+@pytest.mark.parametrize("raised", [None, KeyError, TimeoutError, ConnectionError])
 def test_a_gevent_timeout_during_a_round_trip_reaches_the_caller(own_server, connect, raised):
     locks = connect(own_server.url, redis_timeout=30, on_unavailable=Decision.FAIL_OPEN, lease=600)
     visit(locks)
@@ -107,6 +108,25 @@ def test_a_gevent_timeout_during_a_round_trip_reaches_the_caller(own_server, con
     own_server.thaw()
     assert behind.get().fence
     until(lambda: own_server.client.keys("*:gone:*") and is_free(locks))
+
+
+def test_a_gevent_timeout_that_fires_late_is_no_outage(own_server, connect):
+    locks = connect(own_server.url, redis_timeout=0.3, on_unavailable=Decision.FAIL_OPEN)
+    visit(locks)
+    own_server.freeze()
+    gevent.spawn(block_the_hub, 0.4)
+    with pytest.raises(TimeoutError), gevent.Timeout(0.1, TimeoutError):
+        visit(locks)
+    own_server.thaw()
+
+
+def test_another_greenlets_asyncio_task_is_not_ours(locks):
+    async def task():
+        with pytest.raises(LockUsageError):
+            visit(locks)
+        return gevent.spawn(visit, locks).get()
+
+    assert asyncio.run(task()).fence
 
 
 def test_a_gevent_timeout_during_the_wait_gives_up_the_place(locks, monkeypatch):

@@ -1,13 +1,14 @@
 """Contract: the decorator and the markers."""
 
+import contextlib
 import functools
 import gc
 import inspect
+import pickle
 
 import pytest
 
 from userlock import LockTimeout, LockUsageError, User, UserLock, locking, read_only
-from userlock._local import table
 
 from .support import OTHER, USER, is_free, until
 from .support.actors import Holder, Task, visit
@@ -209,19 +210,74 @@ def test_a_dropped_generator_releases(locks):
     assert is_free(locks)
 
 
-def test_a_generator_collected_in_the_middle_of_another_hold_releases(locks, monkeypatch):
-    class CollectingDict(dict):
-        def setdefault(self, *arguments):
-            gc.collect()  # under the table's mutex, which a release needs
-            return super().setdefault(*arguments)
+def test_a_collected_generator_cleans_up_as_the_owner(locks):
+    saved = []
 
-    monkeypatch.setattr(table.get(), "_users", CollectingDict())
-    cycle = [locks.guard(lambda: (yield))()]
-    cycle.append(cycle)
+    @locks.guard
+    def stream(cycle):
+        try:
+            yield
+        finally:
+            saved.append(visit(locks, wait=0).fence)
+
+    gc.collect()
+    cycle = []
+    cycle.append(stream(cycle))
     next(cycle[0])
     del cycle
-    assert visit(locks, OTHER).fence
+    gc.collect()
+    assert len(saved) == 1
     until(lambda: is_free(locks))
+
+
+def test_a_function_that_returns_a_generator_keeps_its_lock_without_a_gap(locks):
+    @locks.guard
+    def buy():
+        fence = locks.current().fence
+        return (locks.require(USER).fence == fence for _ in range(2))
+
+    receipt = buy()
+    with pytest.raises(LockTimeout):
+        visit(locks, wait=0)
+    assert Task(list, receipt).result() == [True, True]
+    assert is_free(locks)
+    buy()
+    assert is_free(locks)
+
+
+def test_a_function_that_released_early_returns_its_generator_unlocked(locks):
+    @locks.guard
+    def download():
+        locks.current().release()
+        return (is_free(locks) for _ in range(1))
+
+    assert list(download()) == [True]
+
+
+def test_generators_that_share_a_hold_cannot_run_on_different_threads(locks):
+    stream = locks.guard(lambda: (yield from range(3)))
+    first, second = stream(), stream()
+    with locks.hold(USER):
+        assert [next(first), next(second)] == [0, 0]
+    with pytest.raises(LockUsageError, match="shares its hold"):
+        Task(list, first).result()
+    assert Task(list, second).result() == [1, 2]
+    assert is_free(locks)
+
+
+def test_a_context_manager_is_refused(locks):
+    transaction = locks.guard(contextlib.contextmanager(lambda: (yield)))
+    with pytest.raises(LockUsageError, match="use hold"):
+        transaction()
+
+
+@UserLock("memory://").guard(user="user")
+def export(user):
+    yield
+
+
+def test_a_guarded_generator_function_can_be_pickled():
+    assert pickle.loads(pickle.dumps(export)) is export
 
 
 @pytest.mark.parametrize("above", [False, True])

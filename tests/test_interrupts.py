@@ -6,27 +6,34 @@ import time
 
 import pytest
 
+from userlock import LockUsageError
 from userlock._local import table
+from userlock._runtime import native
 from userlock._stores import base
 
 from .support import OTHER, USER, is_free, until
 from .support.actors import Task, visit
 
 
-class Interrupter:
-    """Raises at the nth point where Python runs signal handlers: as a call starts or C returns."""
+def press_ctrl_c():
+    raise KeyboardInterrupt
 
-    def __init__(self, nth):
+
+class Interrupter:
+    """Acts at the nth point where Python runs signal handlers: as a call starts or C returns."""
+
+    def __init__(self, nth, action=press_ctrl_c):
         self._countdown = nth
+        self._action = action
         self._test_frame = sys._getframe(1)
         self.fired = False
 
     def __call__(self, frame, event, _):
         if event in ("call", "c_return") and self._is_under_test(frame):
             self._countdown -= 1
-            if self._countdown < 0:
+            if self._countdown == -1:
                 self.fired = True
-                raise KeyboardInterrupt  # which also unsets this profiler
+                self._action()
 
     def _is_under_test(self, frame):
         # Ours or redis-py's, in the test's own greenlet, and not in a finalizer, which
@@ -144,3 +151,44 @@ def test_callers_that_share_the_connection_get_their_own_replies(locks):
         stopped.append(True)
         for task in bystanders:
             task.result()
+
+
+def test_a_finalizer_that_uses_the_lock_at_any_point_hangs_nothing(locks):
+    third = ("US", 1)
+    outcomes = set()
+
+    def finalize():
+        dropped.release()
+        try:
+            outcomes.add(bool(visit(locks, third).fence))
+        except LockUsageError as error:
+            outcomes.add("finalizers" in str(error) and "refused")
+
+    for nth in itertools.count():
+        dropped = Task(locks.hold(OTHER).__enter__).result()
+        interrupter = Interrupter(nth, finalize)
+        try:
+            sys.setprofile(interrupter)
+            visit(locks)
+        finally:
+            sys.setprofile(None)
+        dropped.release()
+        assert_nothing_is_left(locks)
+        if not interrupter.fired:
+            break
+    assert outcomes == {True, "refused"}
+
+
+def test_a_finalizer_on_a_background_thread_cannot_make_it_wait(locks):
+    outcomes = []
+
+    def finalize():
+        dropped.release()
+        with pytest.raises(LockUsageError, match="finalizers"):
+            visit(locks)
+        outcomes.append("refused")
+
+    dropped = Task(locks.hold(OTHER).__enter__).result()
+    native.start_thread(finalize)
+    until(lambda: outcomes)
+    assert_nothing_is_left(locks)

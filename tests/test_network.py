@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import redis
 
 from userlock import Decision, LockLost, LockTimeout, LockUnavailable
 
@@ -178,3 +179,22 @@ def test_an_idle_connection_that_broke_is_no_outage(own_server, connect):
     own_server.stop()
     own_server.start()
     assert visit(locks, wait=0).fence
+
+
+def test_a_late_copy_cannot_shorten_a_lease(proxy, server, flaky):
+    proxy.delay_request()
+    with flaky.hold(USER, lease=60):
+        record = server.client.get(KEY).split(b" ")
+        record[1] = b"9999999999999"  # as a renewal would, only more so
+        server.client.set(KEY, b" ".join(record), px=60_000)
+        proxy.deliver()
+        assert server.client.get(KEY) == b" ".join(record)
+
+
+def test_the_handlers_own_redis_error_is_not_taken_for_the_locks(proxy, server, flaky, direct):
+    impatient = server.new_client(socket_timeout=0.01)
+    with pytest.raises(redis.TimeoutError) as caught, flaky.hold(USER):
+        proxy.cut_connections()
+        impatient.blpop("nothing", 5)
+    assert caught.value.__context__ is not None
+    assert is_free(direct)

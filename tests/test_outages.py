@@ -11,6 +11,7 @@ from userlock import (
     LockLost,
     LockTimeout,
     LockUnavailable,
+    LockUsageError,
     QueueFull,
     User,
     WouldDeadlock,
@@ -298,14 +299,60 @@ def test_an_open_breaker_answers_new_callers_but_lets_holders_through(
     assert len(caplog.records) == 1
 
 
-def test_one_probe_at_a_time_closes_the_breaker(down, connect, monkeypatch):
-    monkeypatch.setattr(breaker, "PROBE_INTERVAL", 0)
+def test_one_probe_at_a_time_closes_the_breaker_with_no_caller_paying(down, connect, caplog):
+    caplog.set_level("INFO", "userlock")
     locks = connect(down.url, redis_timeout=30, on_unavailable=OPEN)
     assert all(visit(locks).degraded for _ in range(5))
     down.start()
-    down.freeze()
-    callers = [Task(visit, locks, ("KR", number)) for number in range(6)]
-    until(lambda: sum(caller.done for caller in callers) == 5)
-    down.thaw()
-    assert sorted(caller.result().degraded for caller in callers) == [False] + [True] * 5
-    assert not visit(locks).degraded
+    until(lambda: "answers again" in caplog.text)
+    assert down.connections_made() == 2  # the probe's, and this question's
+    burst = [Task(visit, locks, ("KR", number)) for number in range(10)]
+    assert [each.result().degraded for each in burst] == [False] * 10
+
+
+def test_a_server_that_is_up_but_cannot_write_keeps_the_breaker_open(own_server, connect):
+    locks = connect(own_server.url, on_unavailable=OPEN)
+    out_of_memory(own_server)
+    assert all(visit(locks).degraded for _ in range(5))
+    before = own_server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
+    until(lambda: own_server.client.info("commandstats")["cmdstat_evalsha"]["calls"] > before + 1)
+    assert locks._engine().store._breaker._is_open()
+    own_server.client.config_set("maxmemory", 0)
+    until_healthy(locks)
+
+
+def test_an_open_breaker_does_not_pass_a_wrong_password_off_as_an_outage(down, connect):
+    locks = connect(down.url.replace("//", "//:wrong@"), on_unavailable=OPEN)
+    assert all(visit(locks).degraded for _ in range(5))
+    down.start()
+    with pytest.raises(LockUsageError):
+        until(lambda: not visit(locks).degraded)
+    with pytest.raises(LockUsageError):
+        visit(locks)
+
+
+@pytest.mark.parametrize("taken_meanwhile", [False, True])
+def test_after_waiting_for_its_turn_a_request_asks_redis_again(down, connect, taken_meanwhile):
+    locks = connect(down.url, on_unavailable=OPEN)
+    with Holder(locks):
+        waiter = Task(visit, locks)
+        until_in_table(2)
+        down.start()
+        if taken_meanwhile:
+            down.client.set(KEY, "theirs", px=60_000)
+    if taken_meanwhile:
+        until_queued(locks)
+        down.client.delete(KEY)
+    assert waiter.result().fence
+
+
+def test_several_users_pay_for_one_timeout_past_their_deadline(proxy, connect):
+    outages = []
+    locks = connect(
+        proxy.url, redis_timeout=0.2, on_unavailable=lambda o: outages.append(o) or OPEN
+    )
+    proxy.partitioned = True
+    with locks.hold_all(*[("KR", number) for number in range(4)], wait=0.1) as leases:
+        assert all(lease.degraded for lease in leases)
+    assert [outage.user.id for outage in outages] == ["0", "1", "2", "3"]
+    assert len({outage.error for outage in outages}) == 1

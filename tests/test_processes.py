@@ -111,3 +111,9 @@ def test_ctrl_c_gives_up_the_place_before_the_process_ends(run, server, locks):
         program.process.send_signal(signal.SIGINT)
         program.finish()
         assert locks.inspect(USER).waiters == []
+
+
+def test_running_out_of_file_descriptors_is_no_outage_and_no_crash(run, server):
+    program = run("out_of_descriptors", server.url)
+    assert [program.hear(), program.hear()] == ["unavailable", {"locked": True}]
+    program.finish()

@@ -93,6 +93,11 @@ def test_a_loss_that_only_the_release_finds_is_reported(server, locks, caplog):
 def test_the_key_never_outlasts_max_hold(server, locks):
     with locks.hold(USER, max_hold=2):
         assert 0 < server.client.pttl(KEY) <= 2000
+    with locks.hold(USER, lease=1.5, max_hold=1.6):
+        granted = server.client.get(KEY)
+        renewed = until(lambda: (record := server.client.get(KEY)) != granted and record)
+    expires, since = map(int, renewed.split(b" ")[1:3])
+    assert 1500 < expires - since < 1900  # a whole lease from the renewal would pass 1900
 
 
 def test_the_fence_grows_though_the_clock_was_set_back(server, locks):
@@ -163,7 +168,7 @@ def test_anonymous_and_read_only_requests_send_nothing(proxy, connect):
     visit(locks, None)
     locks.guard(user=lambda: None)(lambda: None)()
     locks.guard(user=lambda: USER)(read_only(lambda: None))()
-    assert proxy.round_trips == 0
+    assert (proxy.round_trips, proxy.connections) == (0, 0)
 
 
 def test_an_uncontended_hold_takes_two_round_trips_and_reentry_none(proxy, connect):

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 import redis
 import redis.asyncio
+from tenacity import wait_fixed
 
 import userlock
 from userlock import Decision, LockUsageError, User, UserLock, UserLockError, locking
@@ -79,6 +80,7 @@ def test_bad_options_of_one_call(name, value):
         ("identify", "me"),
         ("identify", coroutine_function),
         ("retry_wait", 0.1),
+        ("retry_wait", wait_fixed),
     ],
 )
 def test_bad_settings(name, value):

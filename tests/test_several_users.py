@@ -1,5 +1,6 @@
 """Contract: `hold_all` and `also=`."""
 
+import functools
 import itertools
 import time
 
@@ -115,6 +116,15 @@ def test_also_from_a_marker_or_a_parameter(locks):
     assert gift(USER, [OTHER, USER]) == [{"mail"}] * 3
     assert gift(USER, (OTHER,)) == [{"mail"}] * 2
     assert gift(USER, []) == [{"mail"}]
+
+
+def test_every_also_counts_and_current_is_the_first_user(locks):
+    @locking(also=lambda: [THIRD])
+    def gift():
+        return locks.current().user, [locks.require(each).locked for each in (USER, OTHER, THIRD)]
+
+    guard = locks.guard(user=lambda: OTHER, also=lambda: [USER])
+    assert guard(gift)() == guard(functools.partial(gift))() == (User(*OTHER), [True] * 3)
 
 
 @pytest.mark.parametrize("others", [OTHER, User(*OTHER), "2048", 2048, None, [None]], ids=repr)

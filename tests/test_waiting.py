@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import nullcontext
 
 import pytest
 from tenacity import wait_fixed
@@ -224,3 +225,35 @@ def test_memory_stores_are_shared_by_name(connect):
         assert visit(connect("memory://"), wait=0).fence
         with pytest.raises(LockTimeout):
             visit(connect("MEMORY://a"), wait=0)
+
+
+def test_an_interruption_that_is_falsy_lets_nobody_in(locks, monkeypatch):
+    class Falsy(BaseException):
+        def __len__(self):
+            return 0
+
+    def interrupted(*_, **__):
+        raise Falsy
+
+    with Holder(locks):
+        waiter = Task(visit, locks)
+        until_queued(locks)
+        monkeypatch.setattr(locks._engine().store, "acquire", interrupted)
+        with pytest.raises(Falsy):
+            waiter.result()
+
+
+@pytest.mark.parametrize(("delays", "enters"), [([0.5], True), ([1.1, 1.1], False)])
+def test_a_grant_that_aged_on_its_way_is_asked_for_again(locks, monkeypatch, delays, enters):
+    store, delays, asked = locks._engine().store, delays[:], []
+    acquire = store.acquire
+
+    def slow_reply(*arguments, **keywords):
+        asked.append(acquire(*arguments, **keywords))
+        time.sleep(delays.pop() if delays else 0)
+        return asked[-1]
+
+    monkeypatch.setattr(store, "acquire", slow_reply)
+    with nullcontext() if enters else pytest.raises(LockTimeout):
+        visit(locks, lease=1, wait=0)
+    assert asked == [None, None]

@@ -1,6 +1,5 @@
 """The `with` block: it takes its users in order, and leaves nothing behind on any way out."""
 
-import asyncio
 from collections.abc import Callable, Hashable, Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -11,7 +10,8 @@ from ._errors import LockBusy, LockUsageError
 from ._hold import Hold
 from ._lease import Lease, abandon, release
 from ._options import Options
-from ._runtime.interrupts import WatchedExit, is_inside_userlock
+from ._runtime.blocking import is_in_asyncio_task, may_block, reentered
+from ._runtime.watched_exit import WatchedExit
 from ._scope import Scope
 from ._user import User
 from ._waiting import Wait
@@ -56,10 +56,7 @@ class Block(Generic[T]):
             self._abandon()
             raise
 
-    def _exit(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is GeneratorExit and is_inside_userlock():
-            self._abandon()
-            return
+    def _exit(self, *_: object) -> None:
         release(list(self._leases.values()))
         _ownership.update()
         self._exit_watch = None
@@ -73,13 +70,18 @@ class Block(Generic[T]):
         abandon(list(self._leases.values()))
         self._exit_watch = None
 
+    def again(self) -> "Block[T]":
+        """A block for those of this one's users that are not released yet."""
+        users = {key: user for key, user in self._users.items() if self._leases[key]._open}
+        return Block(self._engine, self._namespace, users, self._options, self._result)
+
     def _take_all(self) -> None:
-        if asyncio._get_running_loop() is not None and asyncio.current_task() is not None:
+        if is_in_asyncio_task():
             raise LockUsageError(
                 "a hold inside an asyncio task would block the event loop; "
                 "run the handler in a thread, for example with asyncio.to_thread()"
             )
-        engine, owner, started = self._engine(), _ownership.caller(), monotonic()
+        engine, owner = self._engine(), _ownership.caller()
         if not self._users:
             self._leases[ANONYMOUS] = Lease(engine, self._namespace, owner, None)
 
@@ -90,24 +92,30 @@ class Block(Generic[T]):
         }
         # Re-entries first: they can't wait, and one that is refused should cost no round trip.
         new_keys = [key for key in sorted(self._users) if not self._reenter(held.get(key), owner)]
-        taken = []
-        for key in new_keys:
+        if new_keys:
+            self._take_new(new_keys, engine, owner, greatest_held=max(held, default=""))
+        if len(self._leases) > 1:
+            for lease in self._leases.values():
+                lease.check()  # one may have been lost during the wait for the next
+        # Reversed, so that current() is the first user's lease: the giver's, not the taker's.
+        _ownership.update(*[self._leases[key] for key in reversed([*self._users] or [ANONYMOUS])])
+
+    def _take_new(self, keys: list[str], engine: Engine, owner: object, greatest_held: str) -> None:
+        if not may_block():
+            raise reentered()
+        started, outage, taken = monotonic(), None, []
+        for key in keys:
             hold = Hold(engine.address, key, self._users[key], self._options)
             lease = self._leases[key] = Lease(engine, self._namespace, owner, hold)
             hold.add_level(lease)
             # Waiting only ever for a greater key, nobody can be part of a cycle.
-            in_order = key > max(held, default="")
-            Wait(engine, hold, started, in_order=in_order, capped=key is new_keys[-1]).run()
+            wait = Wait(engine, hold, started, in_order=key > greatest_held, capped=key == keys[-1])
+            outage = wait.run(outage)
             lease._waited = monotonic() - started
             taken.append(hold)
-
         for hold in taken[:-1]:
             hold.start_cap()
             engine.keeper.keep(hold)
-        if len(self._leases) > 1:
-            for lease in self._leases.values():
-                lease.check()  # one may have been lost during the wait for the next
-        _ownership.update(*[self._leases[key] for key in self._users or self._leases])
 
     def _reenter(self, outer: Lease | None, owner: object) -> bool:
         if outer is None or (hold := outer._hold) is None:

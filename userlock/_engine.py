@@ -25,7 +25,8 @@ class Engine:
         """Release ended holds in one round trip. What that doesn't settle goes to the keeper."""
         for hold in holds:
             self.keeper.forget(hold)
-        # A degraded hold left what it had in the store to the keeper when it failed open.
+            if hold.degraded:  # Redis was down, so waiting for it would only cost a timeout
+                self.keeper.give_up(hold)
         stored = [hold for hold in holds if hold.request.needs_release and not hold.degraded]
         answers = self.store.release([hold.request for hold in stored]) if stored else []
         for hold, found in zip(stored, answers, strict=True):

@@ -1,21 +1,23 @@
-"""The decorator: finding a call's users, and wrapping functions and generators."""
+"""The decorator: finding a call's users, and running it in their block."""
 
 import functools
 import inspect
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from types import CoroutineType, GeneratorType, MethodType
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeAlias
 
+from ._block import Block
 from ._errors import LockUsageError
+from ._generators import GeneratorFunction, locked_from_now, locked_when_iterated
 from ._markers import ATTRIBUTE, UNMARKED, Marker, marker_of
-from ._ownership import isolated
 from ._user import MAX_NAME_LENGTH, User
 
 Handler: TypeAlias = Callable[..., Any]
-NewBlock: TypeAlias = Callable[[], AbstractContextManager[object]]
-Planner: TypeAlias = Callable[[Sequence[object], Mapping[str, Any]], NewBlock]
+Planner: TypeAlias = Callable[[Sequence[object], Mapping[str, Any]], Block[Any]]
 """From a call's users (none when anonymous) and checked options, to its block."""
+
+_CONTEXT_MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
 
 
 def guarded(handler: Any, planner: Planner, user: Handler | str | None, own: Marker) -> Any:
@@ -44,16 +46,20 @@ class _Guard:
         named = handler.func if isinstance(handler, functools.partial) else handler
         self._label = label_from(getattr(named, "__qualname__", type(named).__qualname__))
 
-        bodies = (handler, type(handler).__call__)
-        if any(inspect.iscoroutinefunction(b) or inspect.isasyncgenfunction(b) for b in bodies):
-            raise self._is_async()
+        for body in (handler, type(handler).__call__):
+            if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
+                raise self._is_async()
+        inner = inspect.unwrap(handler)
+        self._hides_generator = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(
+            inner
+        )
         marker = marker_of(handler)
         if user is None and not marker.read_only:
             raise LockUsageError(
                 f"nothing says whose lock {self._label!r} takes: "
                 "pass user= to guard, or identify= to UserLock"
             )
-        for source in (user, own.also, marker.also):
+        for source in (user, *own.also, *marker.also):
             if isinstance(source, str):
                 self._check_parameter(source)
 
@@ -66,37 +72,47 @@ class _Guard:
         handler = self._handler
 
         def call_generator(*args: Any, **kwargs: Any) -> Any:
-            new_block, generator = self._plan(args, kwargs), handler(*args, **kwargs)
-            return isolated(_inside(new_block, generator)) if new_block else generator
+            block = self._plan(args, kwargs)
+            make = functools.partial(handler, *args, **kwargs)
+            return make() if block is None else locked_when_iterated(block, make)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            new_block = self._plan(args, kwargs)
-            if new_block is None:
+            block = self._plan(args, kwargs)
+            if block is None:
                 return handler(*args, **kwargs)
-            with new_block():
-                result = handler(*args, **kwargs)
-            # Another decorator may hide what the handler is, and then its body has yet to run.
-            if isinstance(result, GeneratorType):
-                return isolated(_inside(new_block, result))
-            if isinstance(result, CoroutineType):
-                result.close()
-                raise self._is_async()
-            if inspect.isasyncgen(result):
-                raise self._is_async()
-            return result
+            with block:
+                return self._cover(handler(*args, **kwargs), block)
 
         if inspect.isgeneratorfunction(handler):
-            wrapper = _GeneratorFunction(handler)
+            wrapper = GeneratorFunction(handler)
             wrapper.call = call_generator
             return wrapper
         return call
 
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NewBlock | None:
+    def _cover(self, result: object, block: Block[Any]) -> object:
+        """Some results are work that has yet to run. Keep that under the lock, or refuse it."""
+        if isinstance(result, GeneratorType):
+            if self._hides_generator:
+                return locked_when_iterated(block.again(), lambda: result)
+            # The handler may have read what its generator writes, so there can be no gap.
+            return locked_from_now(block.again(), result)
+        if isinstance(result, CoroutineType):
+            result.close()
+        if isinstance(result, CoroutineType | AsyncGeneratorType):
+            raise self._is_async()
+        if self._hides_generator and isinstance(result, _CONTEXT_MANAGERS):
+            raise LockUsageError(
+                f"{self._label!r} gives a context manager, whose body guard can't cover; "
+                "use hold() inside it"
+            )
+        return result
+
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block[Any] | None:
         marker = marker_of(self.wrapper)  # read on each call: it may stand above the guard
         if marker.read_only or self._user is None:
             return None
         users = [self._read(self._user, args, kwargs)]
-        if (also := marker.also or self._own.also) is not None:
+        for also in self._own.also + marker.also:
             users += _listed(self._read(also, args, kwargs))
         anonymous = len(users) == 1 and users[0] is None
         options = {"label": self._label, **self._own.options, **marker.options}
@@ -130,28 +146,6 @@ class _Guard:
         return LockUsageError(
             f"{self._label!r} is async, and userlock guards blocking and gevent handlers only"
         )
-
-
-class _GeneratorFunction(functools.partial[Any]):
-    """Finds its user when called, not when first iterated: by then the request may be gone.
-
-    A real generator function runs nothing when called. `inspect` sees through a partial, so
-    frameworks still take this for one.
-    """
-
-    __slots__ = ("call",)  # not in __dict__, which an outer decorator would copy
-    call: Handler
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
-
-    def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-
-def _inside(new_block: NewBlock, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    with new_block():
-        return (yield from generator)
 
 
 def _listed(others: object) -> list[object]:

@@ -61,7 +61,8 @@ class Hold:
         self._mutex = native.new_reentrant_lock()  # a finalizer may run while it is held
         self._process = process_id()
         self._thread = native.thread_id()
-        self._greenlet = native.current_greenlet()
+        # Only with a hub: collecting a plain thread's greenlet after its end can crash Python.
+        self._greenlet = native.current_greenlet() if native.current_hub() is not None else None
 
     @property
     def inherited(self) -> bool:

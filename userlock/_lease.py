@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from ._engine import Engine
 from ._errors import LockLost
 from ._hold import Hold
+from ._runtime.blocking import Reentered, may_block
 from ._user import User
 
 
@@ -95,12 +96,16 @@ class Lease:
 def release(leases: Sequence[Lease]) -> None:
     """End leases, and wait for the answer. A re-entered one may be another `UserLock`'s."""
     try:
+        if not may_block():
+            abandon(leases)
         by_engine: dict[Engine, list[Hold]] = {}
         for lease in leases:
             if lease._open and (hold := lease._close()):
                 by_engine.setdefault(lease._engine, []).append(hold)
         for engine, holds in by_engine.items():
             engine.release(holds)
+    except Reentered:
+        abandon(leases)
     except BaseException:
         abandon(leases)
         raise

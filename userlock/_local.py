@@ -5,6 +5,7 @@ from time import monotonic
 
 from ._hold import Hold
 from ._runtime import native
+from ._runtime.blocking import unheld
 from ._runtime.process import PerProcess
 
 
@@ -12,13 +13,13 @@ class LocalTable:
     """Every hold stands here until its block ends, lost or not, but no longer than max_hold."""
 
     def __init__(self) -> None:
-        self._mutex = native.new_lock()
+        self._mutex = native.new_reentrant_lock()
         # For each user, its holds in arrival order, and whether each has entered its block.
         self._users: dict[Hashable, dict[Hold, bool]] = {}
 
     def enter(self, hold: Hold) -> bool:
         """Enter if nothing is in the way. Otherwise take a place, to be rung when one leaves."""
-        with self._mutex:
+        with unheld(self._mutex):
             hold.listed = True
             holds = self._users.setdefault(hold.name, {})
             holds.setdefault(hold, False)
@@ -32,13 +33,13 @@ class LocalTable:
             return True
 
     def waiters_ahead_of(self, hold: Hold) -> int:
-        with self._mutex:
+        with unheld(self._mutex):
             holds = self._users[hold.name]
             waiting = [each for each, entered in holds.items() if not entered and not each.ended]
             return waiting.index(hold)
 
     def leave(self, hold: Hold) -> None:
-        with self._mutex:
+        with unheld(self._mutex):
             holds = self._users.get(hold.name, {})
             holds.pop(hold, None)
             if not holds:

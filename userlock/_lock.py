@@ -13,9 +13,9 @@ from . import _ownership
 from ._block import ANONYMOUS, Block
 from ._engine import Engine, RetryWait
 from ._errors import LockUnavailable, LockUsageError
-from ._guard import NewBlock, guarded, label_from
+from ._guard import guarded, label_from
 from ._lease import Lease
-from ._markers import Also, Marker, check_source
+from ._markers import Also, check_source, new_marker
 from ._options import HoldOptions, Options, Seconds, check_callable, check_options, check_seconds
 from ._outage import Decision, Policy
 from ._runtime.process import PerProcess
@@ -67,6 +67,10 @@ class UserLock:
             check_callable("identify", identify)
         if retry_wait is not None:
             check_callable("retry_wait", retry_wait)
+            if isinstance(retry_wait, type):
+                raise LockUsageError(
+                    "retry_wait must be a strategy such as wait_fixed(0.1), not a class"
+                )
         timeout = check_seconds("redis_timeout", redis_timeout)
         self._identify = identify
         self._region = None if region is None else region_text(region)
@@ -137,11 +141,9 @@ class UserLock:
         it, `identify` is asked. `also` gives a list of further users in the same way.
         """
         check_source("user", user)
-        check_source("also", also)
         if user is None and (identify := self._identify) is not None:
             user = lambda *_, **__: identify()  # noqa: E731
-        own = Marker(read_only=False, options=check_options(options), also=also)
-        decorate = partial(guarded, planner=self._plan, user=user, own=own)
+        decorate = partial(guarded, planner=self._plan, user=user, own=new_marker(also, options))
         return decorate if handler is None else decorate(handler)
 
     def current(self) -> Lease | None:
@@ -205,6 +207,6 @@ class UserLock:
         label = label_from(sys._getframe(2).f_code.co_qualname)
         return self._defaults._replace(**{"label": label, **check_options(given)})
 
-    def _plan(self, users: Sequence[object], options: Mapping[str, Any]) -> NewBlock:
+    def _plan(self, users: Sequence[object], options: Mapping[str, Any]) -> Block[Any]:
         settings = self._defaults._replace(**options)
-        return partial(Block, self._engine, self._namespace, self._by_key(users), settings, len)
+        return Block(self._engine, self._namespace, self._by_key(users), settings, len)

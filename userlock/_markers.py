@@ -1,6 +1,7 @@
 """`@read_only` and `@locking`: notes on a handler, for whatever wraps it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack
 
 from ._errors import LockUsageError
@@ -17,10 +18,10 @@ ATTRIBUTE = "__userlock__"
 class Marker(NamedTuple):
     read_only: bool
     options: Mapping[str, Any]
-    also: Also | None
+    also: tuple[Also, ...]
 
 
-UNMARKED = Marker(read_only=False, options={}, also=None)
+UNMARKED = Marker(read_only=False, options={}, also=())
 
 
 def read_only(handler: T) -> T:
@@ -30,9 +31,13 @@ def read_only(handler: T) -> T:
 
 def locking(*, also: Also | None = None, **options: Unpack[HoldOptions]) -> Callable[[T], T]:
     """Mark a handler with options of its own, which win over those of whatever wraps it."""
-    check_source("also", also)
-    marker = Marker(read_only=False, options=check_options(options), also=also)
+    marker = new_marker(also, options)
     return lambda handler: _mark(handler, marker)
+
+
+def new_marker(also: Also | None, options: HoldOptions) -> Marker:
+    check_source("also", also)
+    return Marker(False, check_options(options), () if also is None else (also,))
 
 
 def marker_of(handler: object) -> Marker:
@@ -41,7 +46,7 @@ def marker_of(handler: object) -> Marker:
         marker: Marker | None = getattr(holder, "__dict__", {}).get(ATTRIBUTE)
         if marker is not None:
             return marker
-    return UNMARKED
+    return marker_of(handler.func) if isinstance(handler, partial) else UNMARKED
 
 
 def check_source(name: str, source: object) -> None:
@@ -59,7 +64,7 @@ def _mark(handler: T, marker: Marker) -> T:
         if earlier.read_only != marker.read_only:
             raise LockUsageError(f"{handler!r} can't be both @read_only and @locking")
         options = {**earlier.options, **marker.options}
-        marker = Marker(marker.read_only, options, marker.also or earlier.also)
+        marker = Marker(marker.read_only, options, earlier.also + marker.also)
     try:
         setattr(target, ATTRIBUTE, marker)
     except (AttributeError, TypeError):

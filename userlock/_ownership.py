@@ -1,10 +1,11 @@
 """Which leases the running thread or greenlet owns."""
 
-from collections.abc import Generator, Hashable
+from collections.abc import Callable, Generator, Hashable
 from contextlib import closing
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from ._errors import LockUsageError
 from ._lease import Lease
 from ._runtime import native
 
@@ -46,8 +47,9 @@ def update(*new: Lease) -> None:
     _leases.set((*[lease for lease in _leases.get() if lease._open], *new))
 
 
-def isolated(generator: Generator[Y, S, R]) -> Generator[Y, S, R]:
+def isolated(make: Callable[[], Generator[Y, S, R]]) -> Generator[Y, S, R]:
     """Make a generator's leases its own: whoever resumes it owns them until it yields."""
+    generator = make()
     own: tuple[Lease, ...] = ()
     resume: Any = generator.send
     value: object = None
@@ -55,8 +57,7 @@ def isolated(generator: Generator[Y, S, R]) -> Generator[Y, S, R]:
         while True:
             outer = _leases.get()
             try:
-                for lease in own:
-                    lease._owner = caller()
+                _adopt(own)
                 _leases.set(outer + own)
                 item = resume(value)
             except StopIteration as stop:
@@ -69,3 +70,16 @@ def isolated(generator: Generator[Y, S, R]) -> Generator[Y, S, R]:
                 resume, value = generator.send, (yield item)
             except BaseException as error:
                 resume, value = generator.throw, error
+
+
+def _adopt(leases: tuple[Lease, ...]) -> None:
+    owner = caller()
+    for lease in leases:
+        if lease._open and lease._owner is not owner:
+            if (hold := lease._hold) and not hold.levels <= set(leases):
+                raise hold.error(
+                    LockUsageError,
+                    f"this generator shares its hold on {hold.request.key!r} with another block, "
+                    "so only the thread or greenlet that started it may resume it",
+                )
+            lease._owner = owner

@@ -4,7 +4,7 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
+from tenacity import RetryCallState, Retrying, wait_random_exponential
 
 from ._engine import Engine
 from ._errors import LockTimeout, LockUnavailable, LockUsageError, QueueFull, WouldDeadlock
@@ -39,21 +39,32 @@ class Wait:
         self._capped = capped
         self._is_last_try = False
         self._held_elsewhere = False
+        self._failed_open: StoreDown | None = None
 
-    def run(self) -> None:
-        """Return once the hold has begun. On an error, the caller gives up what it may have."""
+    def run(self, outage: StoreDown | None) -> StoreDown | None:
+        """Return once the hold has begun. On an error, the caller gives up what it may have.
+
+        A block's users pass on the outage that they failed open under. Past their one deadline,
+        that stands in for a try, which would cost each of them another timeout.
+        """
         request, waiting = self._hold.request, bells.get()
         waiting[request.token] = request.bell  # first: the wake-up may overtake the reply
         try:
-            if not_yet := self._try():
+            if outage is not None and monotonic() >= self._deadline:
+                self._is_last_try = True
+                not_yet = self._apply_policy(outage)
+            else:
+                not_yet = self._try()
+            if not_yet:
                 self._keep_trying(not_yet)
         finally:
             waiting.pop(request.token, None)
+        return self._failed_open
 
     def _keep_trying(self, first: _NotYet) -> None:
         # Made here: greenlets can't share a Retrying, and an uncontended hold needs none.
         retrying = Retrying(
-            retry=retry_if_result(lambda not_yet: not_yet is not None),
+            retry=_is_not_yet,
             stop=lambda _: self._is_last_try,
             wait=self._pause,
             sleep=self._hold.request.bell.wait,
@@ -75,8 +86,9 @@ class Wait:
     def _try(self) -> _NotYet | None:
         self._refuse_if_stopped()
         self._is_last_try = monotonic() >= self._deadline
-        if self._hold.degraded:
-            return self._try_in_process()
+        # One that failed open and waited for its turn asks again, as Redis may be back by now.
+        if self._hold.degraded and (not_yet := self._take_turn_in_process()):
+            return not_yet
         try:
             return self._try_in_store()
         except StoreError as error:
@@ -90,6 +102,7 @@ class Wait:
             asked_at = monotonic()
             busy = self._engine.store.acquire(request, queue=queue)
             self._refuse_if_stopped()
+            self._stop_failing_open()
             # A grant that aged on its way here (a stalled hub, say) is asked for once more.
             if busy or monotonic() - asked_at < request.lease / 3:
                 break
@@ -108,25 +121,40 @@ class Wait:
 
     def _apply_policy(self, failure: StoreError) -> _NotYet | None:
         hold = self._hold
-        decision = Decision.RETRY
         if isinstance(failure, StoreDown):
-            outage = Outage(hold.user, hold.options.label, _cause_of(failure), self._waited())
-            decision = decide(hold.options.on_unavailable, outage)
-        if decision is Decision.FAIL_CLOSED:
-            raise self._unavailable(failure)
-        if decision is Decision.FAIL_OPEN and not self._held_elsewhere:
-            self._refuse_if_stopped()
-            hold.degraded = True
-            self._engine.keeper.give_up(hold)
-            return self._try_in_process()
+            is_open = hold.degraded or self._decide(failure) is Decision.FAIL_OPEN
+            if is_open and not self._held_elsewhere:
+                return self._fail_open(failure)
+        self._stop_failing_open()
         # A try that failed past the deadline counts as the last: another would only add a timeout.
         self._is_last_try = monotonic() >= self._deadline
         return _NotYet(KEEP_ALIVE if hold.request.standing else inf, failure=failure)
 
-    def _try_in_process(self) -> _NotYet | None:
+    def _decide(self, failure: StoreDown) -> Decision:
+        hold = self._hold
+        outage = Outage(hold.user, hold.options.label, _cause_of(failure), self._waited())
+        decision = decide(hold.options.on_unavailable, outage)
+        if decision is Decision.FAIL_CLOSED:
+            raise self._unavailable(failure)
+        return decision
+
+    def _fail_open(self, failure: StoreDown) -> _NotYet | None:
+        self._refuse_if_stopped()
+        self._hold.degraded, self._failed_open = True, failure
+        if not_yet := self._take_turn_in_process():
+            return not_yet
+        self._engine.keeper.give_up(self._hold)
+        self._begin(monotonic())
+        return None
+
+    def _stop_failing_open(self) -> None:
+        if self._hold.degraded:
+            table.get().leave(self._hold)
+            self._hold.degraded, self._failed_open = False, None
+
+    def _take_turn_in_process(self) -> _NotYet | None:
         hold, local = self._hold, table.get()
         if local.enter(hold):
-            self._begin(monotonic())
             return None
         not_yet = self._blocked(POLL)
         if not self._is_last_try and local.waiters_ahead_of(hold) >= hold.options.max_waiters:
@@ -177,6 +205,14 @@ class Wait:
 
     def _waited(self) -> float:
         return monotonic() - self._started
+
+
+def _is_not_yet(state: RetryCallState) -> bool:
+    assert state.outcome is not None
+    # Raised here, since tenacity would take an exception that is falsy for a success.
+    if (error := state.outcome.exception()) is not None:
+        raise error
+    return state.outcome.result() is not None
 
 
 def _result_of(state: RetryCallState) -> _NotYet:

@@ -11,7 +11,7 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._address = self._listener.getsockname()
         self.url = f"redis://127.0.0.1:{self._address[1]}/0"
-        self.round_trips = 0
+        self.connections = self.round_trips = 0
         self.partitioned = False
         self.delayed = []
         self._faults = []
@@ -61,6 +61,7 @@ class Proxy:
             self._sockets.append(client)
             if self._closed:
                 return
+            self.connections += 1
             server = socket.create_connection(self._server_address)
             self._sockets.append(server)
             for each in (client, server):
@@ -80,7 +81,7 @@ class Proxy:
 
     def _requests(self, client, reply_faults):
         while data := client.recv(65536):
-            self.round_trips += 1
+            self.round_trips += b"PING" not in data  # a new connection's greeting
             fault, hang_up = self._faults.pop(0) if self._faults and b"EVAL" in data else (None, 0)
             if fault == "delay":
                 self.delayed.append(data)

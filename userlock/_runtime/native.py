@@ -4,6 +4,7 @@ A native lock blocks a whole gevent hub, so nothing that holds one may switch gr
 """
 
 import _thread
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -20,11 +21,39 @@ new_reentrant_lock: Callable[[], threading.RLock] = _unpatched("RLock")
 new_thread_local: Callable[[], threading.local] = _unpatched("_local")
 thread_id: Callable[[], int] = _unpatched("get_ident")
 _start_new_thread = _unpatched("start_new_thread")
+_this_thread = new_thread_local()
 
 
 def start_thread(target: Callable[[], None]) -> None:
     """Start a daemon thread in one step: an interrupt can't catch it half started."""
-    _start_new_thread(target, ())
+    _start_new_thread(_run_own_thread, (target,))
+
+
+def is_own_thread() -> bool:
+    """Whether `start_thread` started this thread."""
+    return "is_own" in _this_thread.__dict__
+
+
+def _run_own_thread(target: Callable[[], None]) -> None:
+    _this_thread.is_own = True
+    target()
+
+
+def prepare_for_socket() -> None:
+    """Raise OSError if the process is out of file descriptors.
+
+    Later, that would look like an unknown host name, or make libev abort the whole process
+    while it builds this thread's hub.
+    """
+    spare: list[int] = []
+    try:
+        for _ in range(2):
+            spare += os.pipe()
+    finally:
+        for descriptor in spare:
+            os.close(descriptor)
+    if is_patched():
+        sys.modules["gevent"].get_hub()
 
 
 def tidy_up_thread() -> None:

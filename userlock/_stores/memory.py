@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .._runtime import native
+from .._runtime.blocking import unheld
 from .._runtime.process import PerProcess
 from .._scope import Scope
 from . import base
@@ -27,12 +28,12 @@ class _Entry:
 class MemoryStore:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._mutex = native.new_lock()
+        self._mutex = native.new_reentrant_lock()
         self._entries: dict[str, list[_Entry]] = {}  # by key, in ticket order
         self._last_number = 0
 
     def acquire(self, request: Request, *, queue: bool) -> Busy | None:
-        with self._mutex:
+        with unheld(self._mutex):
             now = self._clock()
             request.standing = True
             entry = self._find(request, now) or self._join(request, now)
@@ -58,7 +59,7 @@ class MemoryStore:
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         renewed: list[bool | None] = []
-        with self._mutex:
+        with unheld(self._mutex):
             now = self._clock()
             for request, seconds in leases:
                 if entry := self._grant(request, now):
@@ -68,7 +69,7 @@ class MemoryStore:
 
     def release(self, requests: Sequence[Request]) -> list[bool | None]:
         found: list[bool | None] = []
-        with self._mutex:
+        with unheld(self._mutex):
             now = self._clock()
             for request in requests:
                 found.append(self._grant(request, now) is not None)
@@ -76,7 +77,7 @@ class MemoryStore:
         return found
 
     def inspect(self, key: str) -> Inspection:
-        with self._mutex:
+        with unheld(self._mutex):
             now = self._clock()
             entries = sorted(self._live(key, now), key=lambda entry: entry.fence)
             return Inspection(

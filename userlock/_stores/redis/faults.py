@@ -25,6 +25,10 @@ _BROKEN_TLS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
+class TurnedAway(exceptions.ConnectionError):
+    """The server accepted the connection and hung up before we could ask why."""
+
+
 def fault_from(error: exceptions.RedisError, server: Server) -> StoreError | LockUsageError:
     """The error to raise for `error`, with that as its cause."""
     # A server that doesn't know AUTH quotes the password back.
@@ -34,7 +38,8 @@ def fault_from(error: exceptions.RedisError, server: Server) -> StoreError | Loc
 
     fault: StoreError | LockUsageError
     below = underlying(error)
-    if "max number of clients" in text or getattr(below, "errno", None) in _OUT_OF_SOCKETS:
+    is_full = "max number of clients" in text or isinstance(error, TurnedAway)
+    if is_full or getattr(below, "errno", None) in _OUT_OF_SOCKETS:
         fault = StoreError(f"no connection to {server.description} is to be had: {text}")
     elif _is_outage(error) and not _is_bad_set_up(below, server):
         fault = StoreDown(f"{server.description} is unavailable: {text}")
@@ -52,11 +57,23 @@ def underlying(error: BaseException) -> BaseException | None:
     below = error.__context__
     while isinstance(below, exceptions.RedisError):
         below = below.__context__
-    # One that was merely being handled further up the stack was caught outside redis-py.
-    if below is None or below.__traceback__ is None:
+    return below
+
+
+def detach(error: BaseException, being_handled: BaseException | None) -> None:
+    """Cut off `error`'s chain where the caller's own begins, lest that be taken for a cause."""
+    while error.__context__ is not None and error.__context__ is not being_handled:
+        error = error.__context__
+    error.__context__ = None
+
+
+def callers_own_error(error: exceptions.RedisError, *, timeout_passed: bool) -> OSError | None:
+    """What redis-py took for a socket's error, as from `gevent.Timeout(1, TimeoutError)`."""
+    below = underlying(error)
+    if not isinstance(below, OSError) or below.errno or type(below) in (OSError, ssl.SSLError):
         return None
-    caught_in = below.__traceback__.tb_frame.f_globals.get("__name__", "")
-    return below if caught_in.startswith("redis.") else None
+    from_socket = timeout_passed and type(below) is TimeoutError and "timed out" in str(below)
+    return None if from_socket else below
 
 
 def _is_outage(error: exceptions.RedisError) -> bool:

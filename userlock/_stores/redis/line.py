@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from ..._runtime import native
 from ..._runtime.bell import Bell, GreenletBell, ThreadBell
+from ..._runtime.blocking import reentered
 from .link import Call, Link
 from .server import Server
 
@@ -35,19 +36,26 @@ class Line:
     def __init__(self, server: Server, *, of_greenlets: bool) -> None:
         self._link = Link(server)
         self._new_bell = GreenletBell if of_greenlets else ThreadBell
+        self._whoami = native.current_greenlet if of_greenlets else native.thread_id
+        self._inside: set[object] = set()
         self._mutex = native.new_lock()
         self._callers: list[_Caller] = []
         self._closed = False
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
-        caller = _Caller(calls)
+        me, caller = self._whoami(), _Caller(calls)
+        if me in self._inside:
+            raise reentered()
         try:
+            self._inside.add(me)
             self._get_served(caller)
             self._step_out(caller)
+            self._inside.discard(me)
         except BaseException:
             # Not `finally`: the interruption may have hit the first _step_out itself.
             self._step_out(caller)
+            self._inside.discard(me)
             raise
 
     def close(self) -> None:
@@ -101,7 +109,7 @@ class Lines:
         self._of_threads = Line(server, of_greenlets=False)
         self._of_hub = native.new_thread_local()  # a line ends with its thread
         self._all = [weakref.ref(self._of_threads)]
-        self._mutex = native.new_lock()
+        self._mutex = native.new_reentrant_lock()
         self._closed = False
 
     def exchange(self, calls: Sequence[Call]) -> None:

@@ -1,6 +1,7 @@
 """One connection, and one round trip on it for any number of script calls."""
 
 import os
+import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,8 +11,9 @@ from typing import Any
 from redis import exceptions
 
 from ..._errors import LockUsageError
+from ..._runtime import native
 from ..._runtime.process import process_id
-from .faults import underlying
+from .faults import TurnedAway, callers_own_error, detach
 from .lua import Script
 from .server import Server
 
@@ -45,9 +47,11 @@ class Link:
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
+        started = monotonic()
         failure = self._attempt(calls)
-        # A timeout is not retried: that would double the time until the policy is asked.
-        if isinstance(failure, exceptions.ConnectionError):
+        # Nothing slow is retried: that would double the time until the policy is asked.
+        was_quick = monotonic() - started < self._server.timeout
+        if isinstance(failure, exceptions.ConnectionError) and (was_quick or calls[-1].unanswered):
             failure = self._attempt(calls)
         for call in calls:
             if not call.done:
@@ -57,7 +61,7 @@ class Link:
         """The open redis-py connection."""
         if self._connection is None:
             self._connection = self._server.new_connection()
-            self._connection.connect()
+            _open(self._connection)
         return self._connection
 
     def close(self) -> None:
@@ -71,23 +75,22 @@ class Link:
         if not self._in_step:
             self.close()
         self._in_step = False
-        started = monotonic()
+        started, being_handled = monotonic(), sys.exception()
         try:
             while pending := [call for call in calls if not call.done]:
-                self._round_trip(pending)
+                self._round_trip(pending, being_handled)
         except exceptions.RedisError as error:
             self.close()
             self._refuse_if_inherited()
-            below = underlying(error)
-            too_soon = monotonic() - started < self._server.timeout * 0.9
-            if too_soon and isinstance(below, TimeoutError) and below.errno is None:
-                # The caller's own deadline, as in gevent.Timeout(1, TimeoutError), is no outage.
-                raise below from None
+            detach(error, being_handled)
+            timeout_passed = monotonic() - started > self._server.timeout * 0.9
+            if own := callers_own_error(error, timeout_passed=timeout_passed):
+                raise own from None
             return error
         self._in_step = True
         return None
 
-    def _round_trip(self, calls: list[Call]) -> None:
+    def _round_trip(self, calls: list[Call], being_handled: BaseException | None) -> None:
         connection = self.connected()
         self._refuse_if_inherited()
         for call in calls:
@@ -100,6 +103,7 @@ class Link:
             except exceptions.NoScriptError:
                 call.command = (b"EVAL", call.script.source, *call.command[2:])
             except exceptions.ResponseError as error:
+                detach(error, being_handled)
                 call.finish(error)
                 refused = refused or "read only" in str(error)
             call.unanswered -= 1
@@ -110,6 +114,31 @@ class Link:
         # Greenlets run on in a forked child, and would resend their parent's commands.
         if self._process != process_id():
             raise LockUsageError("the process forked during this call, which stays the parent's")
+
+
+def _open(connection: Any) -> None:
+    try:
+        native.prepare_for_socket()
+        connection.connect()
+        _ping(connection)
+    except OSError as error:
+        raise exceptions.ConnectionError(str(error)) from error
+    except exceptions.ConnectionError as error:
+        if "while writing" in str(error):
+            raise TurnedAway("it hung up; is it full, or does it want a certificate?") from error
+        raise
+
+
+def _ping(connection: Any) -> None:
+    """A server that is full or wants a password says so once and hangs up. In a batch, only the
+    first call would hear why, and the others would take it for an outage.
+    """
+    connection.send_command("PING")
+    try:
+        connection.read_response()
+    except exceptions.ResponseError as error:
+        if str(error).startswith("DENIED"):  # protected mode; after any other error it stays on
+            raise
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

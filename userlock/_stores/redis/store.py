@@ -1,7 +1,6 @@
 """The store's steps as calls of the Lua scripts."""
 
 from collections.abc import Sequence
-from functools import partial
 from math import ceil
 from typing import Any
 
@@ -26,12 +25,29 @@ class RedisStore:
         self._server = server
         self._lines = Lines(server)
         self._wakeups = Wakeups(server)
-        self._breaker = Breaker(server.description)
+        self._breaker = Breaker(server)
 
     def acquire(self, request: Request, *, queue: bool) -> Busy | None:
-        # The breaker turns away new callers only: one with a place must be able to keep it.
-        attempt = partial(self._acquire, request, queue)
-        return self._breaker.call(attempt, may_refuse=not request.standing)
+        if not request.standing:  # one with a place must be able to keep it
+            self._breaker.refuse_if_open()
+        place_ms = _ms(base.PLACE) if queue else 0
+        call = _call(
+            lua.ACQUIRE, request, _ms(request.lease), place_ms, request.max_waiters, request.ticket
+        )
+        # Assume the worst until the reply is recorded, in case the caller is killed before that.
+        was_in_doubt, request.in_doubt = request.in_doubt, True
+        self._lines.exchange([call])
+        fault = fault_from(call.reply, self._server) if isinstance(call.reply, RedisError) else None
+        request.standing = request.standing or fault is None
+        request.in_doubt = was_in_doubt or call.unanswered > 0
+
+        self._breaker.record(request.key, fault)
+        if fault is not None:
+            raise fault
+        if isinstance(call.reply, list):
+            return self._busy(request, call.reply)
+        request.fence = int(call.reply)
+        return None
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         calls = [_call(lua.RENEW, each, each.fence, _ms(seconds)) for each, seconds in leases]
@@ -57,7 +73,9 @@ class RedisStore:
     def inspect(self, key: str) -> Inspection:
         call = Call(lua.INSPECT, keys_of(key, token=""))
         self._lines.exchange([call])
-        foreign, holders, waiters = self._reply_of(call)
+        if isinstance(call.reply, RedisError):
+            raise fault_from(call.reply, self._server)
+        foreign, holders, waiters = call.reply
         return Inspection(
             holders=[FOREIGN] if foreign else [contender_from(*each) for each in holders],
             waiters=[contender_from(*each) for each in waiters],
@@ -68,42 +86,22 @@ class RedisStore:
 
     def close(self) -> None:
         self._wakeups.close()
+        self._breaker.close()
         self._lines.close()
 
-    def _acquire(self, request: Request, queue: bool) -> Busy | None:
-        place_ms = _ms(base.PLACE) if queue else 0
-        call = _call(
-            lua.ACQUIRE, request, _ms(request.lease), place_ms, request.max_waiters, request.ticket
-        )
-        # Assume the worst until the reply is recorded, in case the caller is killed before that.
-        was_in_doubt, request.in_doubt = request.in_doubt, True
-        self._lines.exchange([call])
-        if not isinstance(call.reply, RedisError):
-            request.standing = True
-        request.in_doubt = was_in_doubt or call.unanswered > 0
-
-        reply = self._reply_of(call)
-        if isinstance(reply, bytes):
-            request.fence = int(reply)
-            return None
+    def _busy(self, request: Request, reply: list[Any]) -> Busy:
         outcome, ticket, holder, first_expiry_ms = reply
         request.standing = outcome == b"queued"
         if request.standing:
             request.ticket = int(ticket)
+        # Nobody announces a foreign release, or the expiry of a dead holder.
+        recheck = base.POLL if holder == b"foreign" else first_expiry_ms / 1000
         return Busy(
             held_elsewhere=holder != b"here",
-            # Nobody announces a foreign release, or the expiry of a dead holder.
-            recheck=(
-                base.POLL if holder == b"foreign" else min(base.KEEP_ALIVE, first_expiry_ms / 1000)
-            ),
+            recheck=min(recheck, base.KEEP_ALIVE),
             will_wake=request.standing and self._wakeups.expect(),
             queue_full=outcome == b"full",
         )
-
-    def _reply_of(self, call: Call) -> Any:
-        if isinstance(call.reply, RedisError):
-            raise fault_from(call.reply, self._server)
-        return call.reply
 
 
 def _call(script: lua.Script, request: Request, *arguments: int) -> Call:

@@ -1,14 +1,9 @@
-"""Two corners of the interpreter where a `with` block's exit goes wrong."""
+"""Closes the one gap in which an interrupt can skip a `with` block's clean-up."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any
-
-# Code in these may hold a mutex or be halfway through a round trip.
-_NOT_REENTRANT = ("userlock._stores.", "userlock._local", "userlock._runtime.worker")
 
 
 class WatchedExit:
@@ -29,13 +24,3 @@ class WatchedExit:
         if not manager._entered:
             manager._exit_watch = weakref.ref(bound, manager._abandon)
         return bound
-
-
-def is_inside_userlock() -> bool:
-    """Whether this is a finalizer that the garbage collector ran in the middle of our own work."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(_NOT_REENTRANT):
-            return True
-        frame = frame.f_back
-    return False

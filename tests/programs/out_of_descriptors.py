@@ -1,0 +1,36 @@
+"""Runs out of file descriptors before its first renewal, and reports what became of two holds."""
+
+import os
+import resource
+import time
+from contextlib import suppress
+
+from talk import arguments, say
+
+from userlock import LockUnavailable, UserLock
+
+url = arguments[0]
+locks = UserLock(url, lease=3)
+unconnected = UserLock(url.replace("127.0.0.1", "localhost"), on_unavailable="fail_open", wait=0)
+"preloads the codec".encode("idna")
+
+with locks.hold(("KR", 1024)) as lease:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    hoard = []
+    with suppress(OSError):
+        while True:
+            hoard.append(os.open(os.devnull, os.O_RDONLY))
+    try:
+        with unconnected.hold(("US", 1)):
+            say("ran")
+    except LockUnavailable:
+        say("unavailable")
+    first_due = lease._hold.due
+    while lease._hold.due == first_due:
+        time.sleep(0.01)
+    for descriptor in hoard:
+        os.close(descriptor)
+    first_end = lease._hold.valid_until
+    while lease.locked and lease._hold.valid_until == first_end:
+        time.sleep(0.01)
+    say({"locked": lease.locked})
