@@ -110,9 +110,9 @@ def test_a_server_that_cannot_write_is_an_outage(own_server, connect, fault):
 
 
 def test_a_loading_server_is_an_outage(start_server, connect):
-    slowly = ["--key-load-delay", 100_000, "--loading-process-events-interval-bytes", 1024]
-    server = start_server(*slowly, "--rdbcompression", "no")
-    server.client.mset({f"filler{number}": "x" * 2000 for number in range(300)})
+    server = start_server("--key-load-delay", 200_000, "--rdbcompression", "no")
+    for number in range(30):
+        server.client.setrange(f"filler{number}", 2**21, "x")  # it answers after every 2 MB
     server.client.save()
     server.stop()
     server.start(ready=b"Loading RDB")

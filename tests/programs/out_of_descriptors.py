@@ -1,5 +1,6 @@
 """Runs out of file descriptors before its first renewal, and reports what became of two holds."""
 
+import io
 import os
 import resource
 import time
@@ -19,7 +20,9 @@ with locks.hold(("KR", 1024)) as lease:
     hoard = []
     with suppress(OSError):
         while True:
-            hoard.append(os.open(os.devnull, os.O_RDONLY))
+            hoard.append(io.FileIO(os.devnull))
+    hoard.pop().close()  # one or two to spare are still too few for a hub
+    hoard.pop().close()
     try:
         with unconnected.hold(("US", 1)):
             say("ran")
@@ -28,8 +31,8 @@ with locks.hold(("KR", 1024)) as lease:
     first_due = lease._hold.due
     while lease._hold.due == first_due:
         time.sleep(0.01)
-    for descriptor in hoard:
-        os.close(descriptor)
+    for file in hoard:
+        file.close()
     first_end = lease._hold.valid_until
     while lease.locked and lease._hold.valid_until == first_end:
         time.sleep(0.01)

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 
@@ -45,13 +46,9 @@ def prepare_for_socket() -> None:
     Later, that would look like an unknown host name, or make libev abort the whole process
     while it builds this thread's hub.
     """
-    spare: list[int] = []
-    try:
-        for _ in range(2):
-            spare += os.pipe()
-    finally:
-        for descriptor in spare:
-            os.close(descriptor)
+    with ExitStack() as spare:  # file objects, since gevent's os.close closes only later
+        for _ in range(4):
+            spare.enter_context(open(os.devnull, "rb", buffering=0))
     if is_patched():
         sys.modules["gevent"].get_hub()
 
