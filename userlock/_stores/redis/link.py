@@ -87,6 +87,9 @@ class Link:
             if own := callers_own_error(error, timeout_passed=timeout_passed):
                 raise own from None
             return error
+        except ValueError:  # how redis-py 6 reports a connection that the fork hook has closed
+            self._refuse_if_inherited()
+            raise
         self._in_step = True
         return None
 
