@@ -9,19 +9,23 @@ from userlock import UserLock
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/frameworks runs this one
 
 
-def examples_in(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples_in(page, url="memory://"):
+    text = page.read_text().replace("redis://127.0.0.1:6379/0", url)
+    examples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert "6379" not in "".join(examples).replace(url, "")
+    return examples
 
 
-@pytest.mark.parametrize("page", [*filter(examples_in, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p != FRAMEWORKS and examples_in(p)], ids=lambda page: page.name
+)
 def test_examples(page, url):
     names = {"__name__": "example"}
     try:
-        for example in examples_in(page):
-            example = example.replace("redis://127.0.0.1:6379/0", url)
-            assert "6379" not in example.replace(url, "")
+        for example in examples_in(page, url):
             exec(compile(example, page.name, "exec"), names)
     finally:
         for value in names.values():
@@ -32,6 +36,8 @@ def test_examples(page, url):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text()
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [each.lower().replace(" ", "-") for each in headings]

@@ -16,7 +16,7 @@ from ._lease import Lease
 from ._lock import UserLock
 from ._markers import locking, read_only
 from ._outage import Decision, Outage
-from ._user import User
+from ._user import User, UserLike
 
 # From a checkout's root this folder hides the installed one, which alone holds `integrations`.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -32,6 +32,7 @@ __all__ = [
     "Outage",
     "QueueFull",
     "User",
+    "UserLike",
     "UserLock",
     "UserLockError",
     "WouldDeadlock",

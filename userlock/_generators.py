@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any, TypeAlias
 
-from ._ownership import isolated
+from ._ownership import Custody, isolated
 
 AnyGenerator: TypeAlias = Generator[Any, Any, Any]
 
@@ -20,7 +20,7 @@ def locked_when_iterated(
         with block:
             return (yield from make())
 
-    return isolated(inside)
+    return isolated(inside, Custody())
 
 
 def locked_from_now(block: AbstractContextManager[object], generator: AnyGenerator) -> AnyGenerator:
@@ -29,7 +29,7 @@ def locked_from_now(block: AbstractContextManager[object], generator: AnyGenerat
             yield
             return (yield from generator)
 
-    started = isolated(inside)
+    started = isolated(inside, Custody())
     next(started)
     return started
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeAlias
@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from ._block import Block
 from ._errors import LockUsageError
 from ._generators import GeneratorFunction, locked_from_now, locked_when_iterated
-from ._markers import ATTRIBUTE, UNMARKED, Marker, marker_of
-from ._user import MAX_NAME_LENGTH, User
+from ._markers import ATTRIBUTE, UNMARKED, Marker, listed_users, marker_of
+from ._user import MAX_NAME_LENGTH
 
 Handler: TypeAlias = Callable[..., Any]
 Planner: TypeAlias = Callable[[Sequence[object], Mapping[str, Any]], Block[Any]]
@@ -31,6 +31,11 @@ def label_from(qualified_name: str) -> str:
     return qualified_name.rpartition("<locals>.")[2][:MAX_NAME_LENGTH]
 
 
+def name_of(handler: Handler) -> str:
+    named = handler.func if isinstance(handler, functools.partial) else handler
+    return label_from(getattr(named, "__qualname__", type(named).__qualname__))
+
+
 class _Guard:
     def __init__(
         self, handler: Handler, planner: Planner, user: Handler | str | None, own: Marker
@@ -43,8 +48,7 @@ class _Guard:
         self._planner = planner
         self._user = user
         self._own = own
-        named = handler.func if isinstance(handler, functools.partial) else handler
-        self._label = label_from(getattr(named, "__qualname__", type(named).__qualname__))
+        self._label = name_of(handler)
 
         for body in (handler, type(handler).__call__):
             if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
@@ -113,7 +117,7 @@ class _Guard:
             return None
         users = [self._read(self._user, args, kwargs)]
         for also in self._own.also + marker.also:
-            users += _listed(self._read(also, args, kwargs))
+            users += listed_users(self._read(also, args, kwargs))
         anonymous = len(users) == 1 and users[0] is None
         options = {"label": self._label, **self._own.options, **marker.options}
         return self._planner([] if anonymous else users, options)
@@ -146,11 +150,3 @@ class _Guard:
         return LockUsageError(
             f"{self._label!r} is async, and userlock guards blocking and gevent handlers only"
         )
-
-
-def _listed(others: object) -> list[object]:
-    # Given a default region, the pair ("KR", 7) would pass for two bare ids and lock neither.
-    is_pair = isinstance(others, tuple) and not all(isinstance(o, User | tuple) for o in others)
-    if is_pair or isinstance(others, str | bytes) or not isinstance(others, Iterable):
-        raise LockUsageError(f"also= must give a list of users, not {others!r}")
-    return list(others)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from math import inf
 from operator import itemgetter
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -207,6 +208,10 @@ class UserLock:
         label = label_from(sys._getframe(2).f_code.co_qualname)
         return self._defaults._replace(**{"label": label, **check_options(given)})
 
-    def _plan(self, users: Sequence[object], options: Mapping[str, Any]) -> Block[Any]:
+    def _plan(
+        self, users: Sequence[object], options: Mapping[str, Any], within: float = inf
+    ) -> Block[Mapping[str, Lease]]:
         settings = self._defaults._replace(**options)
-        return Block(self._engine, self._namespace, self._by_key(users), settings, len)
+        if within < settings.wait:
+            settings = settings._replace(wait=max(within, 0))
+        return Block(self._engine, self._namespace, self._by_key(users), settings, dict)

@@ -47,25 +47,45 @@ def update(*new: Lease) -> None:
     _leases.set((*[lease for lease in _leases.get() if lease._open], *new))
 
 
-def isolated(make: Callable[[], Generator[Y, S, R]]) -> Generator[Y, S, R]:
+class Custody:
+    """The leases of work that is put down and taken up again, such as a generator."""
+
+    __slots__ = ("_outer", "_own")
+
+    def __init__(self) -> None:
+        self._own: tuple[Lease, ...] = ()
+        self._outer: tuple[Lease, ...] | None = None  # the caller's own, while it has ours too
+
+    def resume(self) -> None:
+        """The caller owns them from now on, and any lease that it takes joins them."""
+        _adopt(self._own)
+        self._outer = outer = _leases.get()
+        _leases.set(outer + self._own)
+
+    def suspend(self) -> None:
+        """The caller is a stranger to them again. Safe to repeat."""
+        if (outer := self._outer) is not None:
+            leases = _leases.get()
+            self._own = tuple([lease for lease in leases if lease not in outer])
+            _leases.set(tuple([lease for lease in leases if lease in outer]))
+            self._outer = None
+
+
+def isolated(make: Callable[[], Generator[Y, S, R]], custody: Custody) -> Generator[Y, S, R]:
     """Make a generator's leases its own: whoever resumes it owns them until it yields."""
     generator = make()
-    own: tuple[Lease, ...] = ()
     resume: Any = generator.send
     value: object = None
     with closing(generator):
         while True:
-            outer = _leases.get()
             try:
-                _adopt(own)
-                _leases.set(outer + own)
+                custody.resume()
                 item = resume(value)
             except StopIteration as stop:
                 result: R = stop.value
                 return result
             finally:
-                own = tuple([lease for lease in _leases.get() if lease not in outer])
-                _leases.set(outer)
+                custody.suspend()
             try:
                 resume, value = generator.send, (yield item)
             except BaseException as error:

@@ -1,0 +1,106 @@
+"""A Celery task that takes the same lock as its user's requests."""
+
+import inspect
+import logging
+import random
+import time
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import celery
+from celery.exceptions import Retry
+
+from userlock import LockBusy, LockUnavailable, LockUsageError, UserLock
+from userlock.adapter import Rule, Turn
+
+from ._checks import check_arguments
+from ._http import Refusal
+
+__all__ = ["UserLockTask"]
+
+log = logging.getLogger("userlock")
+
+_HEADER = "userlock_requeues"
+_LONGEST_DELAY = 60.0
+
+# A job that calls its own task directly sees the worker's request there too.
+_running: ContextVar[tuple[object, ...]] = ContextVar("userlock.tasks", default=())
+
+
+class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stubs only
+    """A base class. Set its four settings in a subclass, or in `@app.task(...)`."""
+
+    locks: UserLock | None = None
+    user: Any = None
+    """Names one of the task's parameters, or is called with its arguments."""
+    max_requeues: int | str | None = 100
+    """How often a refused job goes back to its queue before it fails. None: without end."""
+    requeue_delay: float | str = 1.0
+    """Seconds. It doubles each time, up to a minute, and is jittered down to half."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        request = self.request
+        is_job = not (request.called_directly or request.is_eager or self in _running.get())
+        requeues = int((request.headers or {}).get(_HEADER, 0))
+        budget, first_delay = self._requeue_settings()
+        while True:
+            with Turn() as turn:
+                try:
+                    self._take(turn, args, kwargs)
+                except (LockBusy, LockUnavailable) as refusal:
+                    if not is_job or requeues >= budget:
+                        raise
+                    longest = max(_LONGEST_DELAY, first_delay)
+                    delay = min(first_delay * 2 ** min(requeues, 32), longest)
+                    requeues += 1
+                    self._requeue_or_sleep(refusal, requeues, delay * random.uniform(0.5, 1))
+                    continue
+                outer = _running.set((*_running.get(), self))
+                try:
+                    return super().__call__(*args, **kwargs)
+                finally:
+                    _running.reset(outer)
+
+    def _take(self, turn: Turn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        rule = Rule(self.name, type(self), self, self.run)
+        user = self._user_source()
+        if not isinstance(self.locks, UserLock) or user is None:
+            raise LockUsageError(f"the task {self.name!r} needs locks= (a UserLock) and user=")
+        if not isinstance(user, str):
+            check_arguments(self.locks, user)
+            user = partial(user, *args, **kwargs)
+        turn.take(self.locks, rule, user, args, kwargs)
+
+    def _user_source(self) -> Any:
+        # Celery makes an option a class attribute, and Python would then bind a plain function.
+        user = self.user
+        is_bound = inspect.ismethod(user) and user.__self__ is self
+        if is_bound and "self" not in inspect.signature(user.__func__).parameters:
+            return user.__func__
+        return user
+
+    def _requeue_settings(self) -> tuple[float, float]:
+        try:
+            budget = float("inf") if self.max_requeues is None else int(self.max_requeues)
+            if budget >= 0 and 0 < (delay := float(self.requeue_delay)) < float("inf"):
+                return budget, delay
+        except (TypeError, ValueError):
+            pass
+        raise LockUsageError(
+            f"the task {self.name!r} needs a max_requeues of 0 or more (or None) and a "
+            f"requeue_delay above 0 seconds, not {self.max_requeues!r} and {self.requeue_delay!r}"
+        )
+
+    def _requeue_or_sleep(self, refusal: Refusal, requeues: int, delay: float) -> None:
+        # Not self.retry(), which spends the task's own budget and drops a job that it can't send.
+        headers = {**(self.request.headers or {}), _HEADER: requeues}
+        again = self.signature_from_request(countdown=delay, headers=headers)
+        try:
+            again.apply_async()
+        except Exception:
+            # The broker may be the very Redis that is down, and then this is the job's only copy.
+            log.warning("could not requeue %s, so its worker keeps it", self.name, exc_info=True)
+            time.sleep(delay)
+        else:
+            raise Retry(exc=refusal, when=delay)  # type: ignore[arg-type]

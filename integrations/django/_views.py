@@ -1,0 +1,84 @@
+"""Looking into a view: its markers, and whom REST framework will take the request for."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest
+
+from userlock.adapter import Rule
+
+View: TypeAlias = Callable[..., Any]
+
+
+def class_of(view: View) -> Any:
+    return getattr(view, "view_class", None) or getattr(view, "cls", None)
+
+
+def handler_of(view: View, method: str) -> View | None:
+    """The method of a class-based view that serves an HTTP method, if there is one."""
+    view_class, actions = class_of(view), getattr(view, "actions", {})
+    allowed = getattr(view_class, "http_method_names", ())
+    for name in ("head", "get") if method == "HEAD" else (method.lower(),):
+        if name in allowed and (handler := getattr(view_class, actions.get(name, name), None)):
+            # @api_view keeps the function in a closure only, and copies none of its attributes.
+            if getattr(handler, "__qualname__", "").startswith("api_view."):
+                handler = inspect.getclosurevars(handler).nonlocals["func"]
+            found: View = handler
+            return found
+    return None
+
+
+def rule_for(view: View, method: str) -> Rule:
+    view_class = class_of(view)
+    if not hasattr(view_class, "dispatch"):
+        return Rule(getattr(view, "__name__", type(view).__name__), view)
+    handler = handler_of(view, method)
+    if handler is None:
+        return Rule(view_class.__name__, view_class, view)
+    name = getattr(handler, "__name__", method.lower())
+    label = name if name == view_class.__name__ else f"{view_class.__name__}.{name}"
+    return Rule(label, view_class, view, handler)
+
+
+def authenticated(request: HttpRequest, view: View, args: Any, kwargs: Any) -> Any:
+    """The request as its view will see it, or None if its credentials will be rejected.
+
+    REST framework authenticates inside the view, and so inside the transaction. That is too late
+    for the lock, so this asks the view's authenticators ahead of it.
+    """
+    views = sys.modules.get("rest_framework.views")
+    view_class = getattr(view, "cls", None)
+    if not (views and inspect.isclass(view_class) and issubclass(view_class, views.APIView)):
+        return request
+
+    instance: Any = view_class(**vars(view).get("initkwargs", {}))
+    instance.action_map = getattr(view, "actions", {})
+    instance.request, instance.args, instance.kwargs = request, args, kwargs
+    instance.request = api_request = instance.initialize_request(request, *args, **kwargs)
+    _keep_body_for_the_view(api_request, request)
+    before: Any = {name: value for name, value in vars(request).items() if name in ("user", "auth")}
+    try:
+        api_request.user  # noqa: B018
+    except (views.exceptions.APIException, PermissionDenied, Http404):
+        return None
+    finally:
+        # Left in place, a token's user would pass for a session's and be asked for a CSRF token.
+        for name in ("user", "auth"):
+            vars(request).pop(name, None)
+        vars(request).update(before)
+    return api_request
+
+
+def _keep_body_for_the_view(api_request: Any, request: HttpRequest) -> None:
+    """A parser would use up the stream. A multipart form is safe: it is passed on as parsed."""
+    load = api_request._load_stream
+
+    def load_from_copy() -> None:
+        request.body  # noqa: B018
+        load()
+
+    if request.content_type != "multipart/form-data":
+        api_request._load_stream = load_from_copy

@@ -1,0 +1,6 @@
+from django.apps import AppConfig
+
+
+class UserLockConfig(AppConfig):
+    name = "userlock.integrations.django"
+    label = "userlock"

@@ -1,0 +1,166 @@
+"""The lock around every view of a Flask application or blueprint."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+import click
+import flask
+from flask.typing import ResponseReturnValue
+from flask.views import MethodView
+
+from userlock import LockBusy, LockUnavailable, LockUsageError, UserLike, UserLock
+from userlock.adapter import Rule, Turn
+
+from ._checks import check_arguments
+from ._http import Refusal, problem_for
+
+__all__ = ["FlaskUserLock", "audit"]
+
+_NAME = "userlock"
+_WHOLE_APP = ""
+
+
+class FlaskUserLock:
+    """Takes the lock of `user()` after every `before_request` hook, just before the view.
+
+    `on_refusal(error)` may give a response in place of the 429 or 503.
+    """
+
+    def __init__(
+        self,
+        locks: UserLock,
+        *,
+        user: Callable[[], UserLike | None],
+        on_refusal: Callable[[Refusal], ResponseReturnValue | None] | None = None,
+    ) -> None:
+        check_arguments(locks, user, on_refusal=on_refusal)
+        self._locks = locks
+        self._user = user
+        self._on_refusal = on_refusal
+
+    def init_app(self, target: flask.Flask | flask.Blueprint) -> None:
+        """Cover all its views, also those added later. A blueprint's lock wins over its app's."""
+        if isinstance(target, flask.Blueprint):
+            target.record(lambda s: self._cover(s.app, f"{s.name_prefix}.{s.name}".lstrip(".")))
+        else:
+            self._cover(target, _WHOLE_APP)
+
+    def _cover(self, app: object, scope: str) -> None:
+        if not isinstance(app, flask.Flask):
+            raise LockUsageError(f"init_app needs a Flask app or blueprint, not {app!r}")
+        if _NAME not in app.extensions:
+            app.extensions[_NAME] = _ChokePoint(app)
+        if app.extensions[_NAME].scopes.setdefault(scope, self) is not self:
+            raise LockUsageError(f"{scope or app.name!r} has a FlaskUserLock already")
+
+    def _take(self, turn: Turn, rule: Rule) -> ResponseReturnValue | None:
+        try:
+            turn.take(self._locks, rule, self._user, kwargs=flask.request.view_args)
+        except (LockBusy, LockUnavailable) as refusal:
+            if self._on_refusal and (response := self._on_refusal(refusal)) is not None:
+                return response
+            status, headers, body = problem_for(refusal)
+            return body, status.value, headers
+        return None
+
+
+def audit(app: flask.Flask) -> list[tuple[str, str]]:
+    """Each "METHOD /path", and "locked", "scoped", "read-only" or "unlocked"."""
+    found = []
+    for route in app.url_map.iter_rules():
+        if route.endpoint not in app.view_functions:
+            continue  # a redirect, or a rule that only builds URLs
+        is_covered = _lock_for(app, route.endpoint) is not None
+        view_class = getattr(app.view_functions[route.endpoint], "view_class", None)
+        for method in route.methods or ["*"]:
+            is_get = method == "HEAD" and "GET" in (route.methods or ())
+            if (is_get and not hasattr(view_class, "head")) or _flask_answers(route, method):
+                continue
+            kind = _rule_for(app, route.endpoint, method).kind if is_covered else "unlocked"
+            found.append((f"{method} {route.rule}", kind))
+    return sorted(found)
+
+
+@dataclass
+class _Exchange:
+    turn: Turn
+    body_needs_lock: bool = True
+
+
+class _ChokePoint:
+    """Wraps two of the app's methods, as no hook is late enough.
+
+    The app's `before_request` runs before a blueprint's authentication, a teardown can run before
+    a streamed body, and `send_file` skips `call_on_close`.
+    """
+
+    def __init__(self, app: flask.Flask) -> None:
+        self.scopes: dict[str, FlaskUserLock] = {}
+        self._app = app
+        self._serve = app.wsgi_app
+        self._dispatch: Callable[..., ResponseReturnValue] = app.dispatch_request
+        vars(app).update(wsgi_app=self._serve_in_turn, dispatch_request=self._dispatch_locked)
+        flask.request_finished.connect(_note_response, app)
+        app.cli.command("userlock-audit")(_print_audit)
+
+    def _serve_in_turn(self, environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        with Turn() as turn:
+            exchange = environ[_NAME] = _Exchange(turn)
+            body = self._serve(environ, start)
+            return turn.cover(body) if exchange.body_needs_lock else body
+
+    def _dispatch_locked(self, *context: object) -> ResponseReturnValue:
+        request = flask.request
+        route = request.url_rule
+        lock = route and _lock_for(self._app, route.endpoint)
+        if not route or not lock or _flask_answers(route, request.method):
+            return self._dispatch(*context)
+        rule = _rule_for(self._app, route.endpoint, request.method)
+        exchange = request.environ.get(_NAME)  # None in a test_request_context()
+        with Turn() if exchange is None else nullcontext(exchange.turn) as turn:
+            refusal = lock._take(turn, rule)
+            return self._dispatch(*context) if refusal is None else refusal
+
+
+def _note_response(_: flask.Flask, response: flask.Response) -> None:
+    """A body that is complete runs no more code, and a test client would never close it."""
+    if exchange := flask.request.environ.get(_NAME):
+        is_locked, has_callbacks = bool(exchange.turn.leases), bool(response._on_close)
+        if is_locked and response.status_code >= 400 and not response.direct_passthrough:
+            response.make_sequence()  # the page of an abort() only looks like a stream
+        exchange.body_needs_lock = is_locked and (response.is_streamed or has_callbacks)
+
+
+def _lock_for(app: flask.Flask, endpoint: str) -> FlaskUserLock | None:
+    scopes: dict[str, FlaskUserLock] = (
+        app.extensions[_NAME].scopes if _NAME in app.extensions else {}
+    )
+    scope = endpoint.rpartition(".")[0]
+    while scope and scope not in scopes:
+        scope = scope.rpartition(".")[0]
+    return scopes.get(scope)
+
+
+def _rule_for(app: flask.Flask, endpoint: str, method: str) -> Rule:
+    view = app.view_functions[endpoint]
+    if (view_class := getattr(view, "view_class", None)) is None:
+        blueprint, _, name = endpoint.rpartition(".")
+        owner = app.blueprints.get(blueprint, app)
+        return Rule(endpoint, view, read_only=name == "static" and owner.has_static_folder)
+    marked = [view_class, view, view_class.dispatch_request]
+    if issubclass(view_class, MethodView):
+        name = "get" if method == "HEAD" and not hasattr(view_class, "head") else method.lower()
+        marked += [getattr(view_class, name)] if hasattr(view_class, name) else []
+    return Rule(endpoint, *marked)
+
+
+def _flask_answers(route: object, method: str) -> bool:
+    return method == "OPTIONS" and getattr(route, "provide_automatic_options", False)
+
+
+def _print_audit() -> None:
+    """List how each view is locked."""
+    for name, kind in audit(flask.current_app):
+        click.echo(f"{kind:<10} {name}")

@@ -1,0 +1,141 @@
+"""The lock around every method of a gRPC server, on threads or gevent."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from math import inf
+from typing import Any
+
+import grpc
+
+from userlock import LockBusy, LockUnavailable, LockUsageError, UserLike, UserLock, UserLockError
+from userlock.adapter import Rule, Turn
+
+from ._checks import check_arguments
+from ._http import Refusal
+
+__all__ = ["UserLockInterceptor"]
+
+log = logging.getLogger("userlock")
+
+# By whether the requests and the responses are streamed.
+_SHAPES = {
+    (False, False): "unary_unary",
+    (False, True): "unary_stream",
+    (True, False): "stream_unary",
+    (True, True): "stream_stream",
+}
+
+
+class UserLockInterceptor(grpc.ServerInterceptor):
+    """Holds the lock of `user(request, context)` until the last response. List it last.
+
+    `on_refusal(request, context, error)` may abort the call with a status of your own.
+    """
+
+    def __init__(
+        self,
+        locks: UserLock,
+        *,
+        user: Callable[[Any, grpc.ServicerContext], UserLike | None],
+        on_refusal: Callable[[Any, grpc.ServicerContext, Refusal], object] | None = None,
+    ) -> None:
+        check_arguments(locks, user, on_refusal=on_refusal)
+        self._locks = locks
+        self._user = user
+        self._on_refusal = on_refusal
+
+    def intercept_service(
+        self, continuation: Callable[..., Any], handler_call_details: grpc.HandlerCallDetails
+    ) -> Any:
+        # This runs on the server's one polling thread, so the lock is taken in the wrapper.
+        handler = continuation(handler_call_details)
+        if handler is None:
+            return None
+        shape = _SHAPES[bool(handler.request_streaming), bool(handler.response_streaming)]
+        method = getattr(handler, shape)
+        servicer = getattr(method, "__self__", None)
+        rule = Rule(handler_call_details.method, type(servicer), method)
+
+        @functools.wraps(method)
+        def locked(request: Any, context: grpc.ServicerContext, *callback: object) -> Any:
+            with _hiding_lock_errors(context), Turn() as turn:
+                if handler.request_streaming:
+                    request = _FirstMessage(request, context)
+                self._take(turn, rule, request, context)
+                if callback and turn.leases:
+                    raise LockUsageError("a non-blocking method would outlive its lock")
+                result = method(
+                    iter(request) if handler.request_streaming else request, context, *callback
+                )
+                if handler.response_streaming and not callback:
+                    return turn.cover(_stream(result, context))
+                return result
+
+        return getattr(grpc, f"{shape}_rpc_method_handler")(
+            locked, handler.request_deserializer, handler.response_serializer
+        )
+
+    def _take(self, turn: Turn, rule: Rule, request: Any, context: grpc.ServicerContext) -> None:
+        _abort_if_client_has_gone(context)
+        user = functools.partial(self._user, request, context)
+        try:
+            turn.take(self._locks, rule, user, (request, context), within=_time_left(context))
+        except (LockBusy, LockUnavailable) as refusal:
+            _abort_if_client_has_gone(context)
+            if self._on_refusal:
+                self._on_refusal(request, context, refusal)
+            is_busy = isinstance(refusal, LockBusy)
+            code = grpc.StatusCode.RESOURCE_EXHAUSTED if is_busy else grpc.StatusCode.UNAVAILABLE
+            context.abort(code, "This call did not run; try again.")
+        _abort_if_client_has_gone(context)
+
+
+class _FirstMessage:
+    """Stands for a stream's first message, and reads it only if asked for a field.
+
+    Reading it unasked would hang a call in which the server speaks first.
+    """
+
+    def __init__(self, messages: Iterator[Any], context: grpc.ServicerContext) -> None:
+        self.__messages = messages
+        self.__context = context
+        self.__read: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        self.__read = self.__read or list(islice(self.__messages, 1))
+        if not self.__read:
+            self.__context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The stream has no message.")
+        return getattr(self.__read[0], name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain(self.__read, self.__messages) if self.__read else self.__messages
+
+
+def _stream(responses: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+    with _hiding_lock_errors(context):
+        yield from responses
+
+
+@contextmanager
+def _hiding_lock_errors(context: grpc.ServicerContext) -> Iterator[None]:
+    """gRPC would send their text. None of them means "try again": half the work may be done."""
+    try:
+        yield
+    except UserLockError:
+        log.exception("a gRPC call failed")
+        context.abort(grpc.StatusCode.INTERNAL, "Internal error.")
+
+
+def _abort_if_client_has_gone(context: grpc.ServicerContext) -> None:
+    if _time_left(context) <= 0:
+        context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "This call did not run.")
+    if not context.is_active():
+        context.abort(grpc.StatusCode.CANCELLED, "This call did not run.")
+
+
+def _time_left(context: grpc.ServicerContext) -> float:
+    seconds: float | None = context.time_remaining()
+    return inf if seconds is None else seconds

@@ -1,0 +1,293 @@
+import io
+from contextlib import ExitStack
+from itertools import cycle
+from types import ModuleType
+
+import pytest
+
+from .django_project import MIDDLEWARE
+
+# isort: split
+from bank.models import Player
+from django.core.checks import run_checks
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+from django.core.wsgi import get_wsgi_application
+from django.db import connection, transaction
+from django.http import HttpResponse, StreamingHttpResponse
+from django.test import Client, override_settings
+from django.urls import include, path
+from django.views import View
+from rest_framework.authtoken.models import Token
+from rest_framework.decorators import action, api_view, parser_classes
+from rest_framework.parsers import BaseParser, MultiPartParser
+from rest_framework.response import Response
+from rest_framework.routers import SimpleRouter
+from rest_framework.viewsets import ViewSet
+
+from userlock import LockLost, LockTimeout, locking, read_only
+from userlock.integrations.django import audit, get_locks
+
+from ..support import OTHER, is_free, until, until_queued
+from ..support.actors import Holder, Task, visit
+from .conftest import CREDITS, WORKERS, at_once, fetch
+
+TOKEN = {"Authorization": "Token secret"}
+
+
+@pytest.fixture(autouse=True)
+def player(tmp_path):
+    connection.settings_dict["NAME"] = tmp_path / "bank.db"
+    connection.cursor().execute("PRAGMA journal_mode = WAL")
+    connection.cursor().execute("PRAGMA synchronous = OFF")
+    call_command("migrate", run_syncdb=True, verbosity=0)
+    player = Player.objects.create(pk=1024, username="player")
+    Token.objects.create(user=player, key="secret")
+    yield player
+    connection.close()
+
+
+@pytest.fixture
+def configure(server):
+    with ExitStack() as stack:
+
+        def configure(*patterns, middleware=MIDDLEWARE, **settings):
+            urls = ModuleType("urls")
+            urls.urlpatterns = [path("", each) if callable(each) else each for each in patterns]
+            settings = {"URL": server.url, "REGION": "KR", "WAIT": 0, **settings}
+            stack.enter_context(
+                override_settings(ROOT_URLCONF=urls, MIDDLEWARE=middleware, USERLOCK=settings)
+            )
+
+        yield configure
+
+
+@pytest.fixture
+def client(player):
+    client = Client(enforce_csrf_checks=True)
+    client.force_login(player)
+    return client
+
+
+def gold():
+    return Player.objects.get().gold
+
+
+def ok(request, **arguments):
+    return HttpResponse()
+
+
+@pytest.mark.parametrize("worker", WORKERS)
+def test_concurrent_credits_under_gunicorn(worker, gunicorn, client, server, tmp_path):
+    # Django's own thread-locals must not be made before the patch.
+    runner = ["-m", "gevent.monkey", "--module"] if "gevent --preload" in worker else ["-m"]
+    app = f"bank.project:application({server.url!r}, {str(tmp_path)!r})"
+    port = gunicorn(app, *worker.split(), runner=runner)
+    session = {"Cookie": f"sessionid={client.session.session_key}"}
+    doors = cycle([("/session", session), ("/token", TOKEN), ("/token", session)])
+    assert set(at_once(lambda: fetch(port, "GET", *next(doors)))) == {(200, b"")}
+    assert gold() == CREDITS
+    assert set(at_once(lambda: fetch(port, "GET", "/unlocked", TOKEN))) == {(200, b"")}
+    assert CREDITS < gold() < 2 * CREDITS
+
+
+def test_the_lock_spans_the_transaction_the_sessions_save_and_the_body(configure, client, locks):
+    steps = []
+
+    def note(step):
+        steps.append((step, get_locks().current().locked))
+        return b""
+
+    def view(request):
+        request.session.save = lambda: note("session")
+        request.session["seen"] = True
+        transaction.on_commit(lambda: note("commit"))
+        return StreamingHttpResponse(map(note, ["body"]))
+
+    configure(view, USER=lambda request: None if connection.in_atomic_block else request.user.pk)
+    response = client.get("/")
+    assert not is_free(locks)
+    assert client.get("/").status_code == 429  # the same thread, and yet a stranger
+    response.close()
+    assert steps == [("commit", True), ("session", True)] and is_free(locks)
+
+    client.get("/").getvalue()
+    assert steps[-1] == ("body", True) and is_free(locks)
+
+
+def test_a_response_that_other_middleware_replaces_still_releases(configure, client, locks):
+    configure(lambda request: HttpResponse(headers={"ETag": '"1"'}))
+    assert client.get("/", headers={"If-None-Match": '"1"'}).status_code == 304
+    assert is_free(locks)
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_an_error_releases(configure, client, locks, error):
+    def view(request):
+        raise error
+
+    configure(view)
+    with pytest.raises(error) as kept_alive:
+        client.get("/")
+    assert is_free(locks), kept_alive
+
+
+def test_the_user_and_session_are_read_again_under_the_lock(configure, client, locks):
+    configure(lambda r: HttpResponse(f"{r.user.gold} {r.session.get('cart')}"), WAIT=20)
+    with Holder(locks):
+        request = Task(client.get, "/")
+        until_queued(locks)
+        Player.objects.update(gold=7)
+        session = client.session
+        session["cart"] = "sword"
+        session.save()
+    assert request.result().content == b"7 sword"
+
+
+def test_a_lost_lease_rolls_the_transaction_back(configure, client):
+    committed = []
+
+    def view(request):
+        Player.objects.update(gold=7)
+        transaction.on_commit(lambda: committed.append(True))
+        until(lambda: get_locks().current().lost)
+        return HttpResponse()
+
+    configure(view, MAX_HOLD=0.2)
+    with pytest.raises(LockLost):
+        client.get("/")
+    assert (gold(), committed) == (0, [])
+    with transaction.atomic():
+        Player.objects.update(gold=1)
+    assert gold() == 1
+
+
+def test_a_request_that_fails_authentication_takes_no_lock(configure, locks, client):
+    configure(api_view(["POST"])(ok))
+    with Holder(locks):
+        assert Client().post("/", headers={"Authorization": "Token wrong"}).status_code == 403
+        assert Client().post("/").status_code == 403
+        assert "CSRF" in client.post("/").json()["detail"]
+        assert Client().post("/", headers=TOKEN).status_code == 429
+    assert Client(enforce_csrf_checks=True).post("/", headers=TOKEN).status_code == 200
+
+
+@pytest.mark.parametrize("kind", ["application/x-recipient", "multipart"])
+def test_also_may_read_the_body_and_the_view_still_gets_it(configure, locks, kind):
+    class RecipientParser(BaseParser):
+        media_type = "application/x-recipient"
+
+        def parse(self, stream, media_type, context):
+            return {"to": stream.read().decode()}
+
+    @api_view(["POST"])
+    @parser_classes([RecipientParser, MultiPartParser])
+    @locking(also=lambda request: [request.data["to"]])
+    def gift(request):
+        return Response(get_locks().require(request.data["to"]).user.id)
+
+    configure(gift)
+    body = {"data": {"to": 2048}} if kind == "multipart" else {"data": "2048", "content_type": kind}
+    assert Client().post("/", headers=TOKEN, **body).json() == "2048"
+
+
+def test_only_its_own_refusal_is_a_429(configure, client, locks):
+    configure(lambda request: visit(get_locks(), OTHER))
+    with Holder(locks, OTHER):
+        with pytest.raises(LockTimeout):
+            client.get("/")
+        with Holder(locks):
+            response = client.get("/")
+    assert (response.json()["status"], response["Retry-After"]) == (429, "1")
+
+
+def teapot(request, error):
+    return HttpResponse(type(error).__name__, status=418) if request.GET else None
+
+
+def test_the_refusal_can_be_replaced(configure, client, own_server):
+    own_server.stop()
+    configure(ok, URL=own_server.url, ON_REFUSAL=f"{__name__}.teapot")
+    assert client.get("/?own").content == b"LockUnavailable"
+    assert client.get("/").status_code == 503
+    assert Client().get("/").status_code == 200  # anonymous
+
+
+def test_markers_and_their_audit(configure, locks):
+    @read_only
+    class Mail(View):
+        get = staticmethod(ok)
+
+    class Inherits(Mail):
+        pass
+
+    class Items(ViewSet):
+        @read_only
+        def list(self, request):
+            return Response()
+
+        def create(self, request):
+            return Response()
+
+        @action(methods=["post"], detail=True)
+        @locking(resources={"bag"})
+        def drop(self, request, pk):
+            return Response()
+
+    router = SimpleRouter(use_regex_path=False)
+    router.register("items", Items, basename="items")
+    configure(
+        path("api/", include(router.urls)),
+        path("inherits", Inherits.as_view()),
+        path("mail", Mail.as_view()),
+        path("above", read_only(api_view()(ok))),
+        path("plain", ok),
+    )
+    expected = [
+        ("* /plain", "locked"),
+        ("GET /above", "read-only"),
+        ("GET /api/items/", "read-only"),
+        ("GET /inherits", "locked"),
+        ("GET /mail", "read-only"),
+        ("POST /api/items/", "locked"),
+        ("POST /api/items/<str:pk>/drop/", "scoped"),
+    ]
+    assert audit() == expected
+    call_command("userlock_audit", stdout=(printed := io.StringIO()))
+    assert printed.getvalue().splitlines() == [f"{kind:<10} {name}" for name, kind in expected]
+
+    client = Client(headers=TOKEN)
+    with Holder(locks, resources={"mail"}):
+        responses = [client.head("/api/items/"), client.post("/api/items/1/drop/")]
+        assert [each.status_code for each in responses] == [200, 200]
+        assert client.post("/api/items/").status_code == 429
+
+    configure(ok, middleware=MIDDLEWARE[:-1])
+    assert audit() == [("* /", "unlocked")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "check", "words"),
+    [
+        ({"middleware": MIDDLEWARE[::-1]}, "E002", "comes after"),
+        ({"URL": None}, "E001", "URL is required"),
+        ({"REGION": None}, "E001", "REGION is required"),
+        ({"lease": 5}, "E001", "'lease' is not a setting"),
+        ({"WAIT": "soon"}, "E001", "wait must be"),
+        ({"USER": "bank.nothing"}, "E001", "nothing"),
+        ({"USER": "pk"}, "E001", "user must be"),
+    ],
+)
+def test_a_wrong_set_up_fails_the_checks_and_the_start(configure, settings, check, words):
+    configure(**settings)
+    assert {each.id for each in run_checks(tags=["userlock"])} == {f"userlock.{check}"}
+    with pytest.raises(ImproperlyConfigured, match=words):
+        get_wsgi_application()
+
+
+def test_warnings(configure):
+    assert run_checks(tags=["userlock"]) == []
+    configure(middleware=[])
+    with override_settings(INSTALLED_APPS=[]):
+        found = {each.id for each in run_checks(tags=["userlock"])}
+    assert found == {"userlock.W001", "userlock.W002"}

@@ -1,0 +1,140 @@
+"""A dispatcher for packet servers: every command passes the same behaviors to its handler."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any, TypeAlias, TypeVar
+
+from ._errors import LockBusy, LockUnavailable, LockUsageError
+from ._guard import name_of
+from ._lock import UserLock
+from ._options import check_callable
+from ._user import UserLike
+from .adapter import Rule, Turn
+
+__all__ = ["Behavior", "LockBehavior", "Pipeline", "UnknownCommand"]
+
+C = TypeVar("C")
+R = TypeVar("R")
+
+Behavior: TypeAlias = Callable[[Any, Callable[[Any], Any]], Any]
+"""`(command, call_next) -> result`. It goes on with `call_next(command)`, or answers itself."""
+
+# Not carried by call_next, which a behavior that wraps the LockBehavior may replace.
+_sending: ContextVar[tuple[type, Rule] | None] = ContextVar("userlock.sending", default=None)
+
+
+class UnknownCommand(LockUsageError, LookupError):
+    """No handler is registered for the command's class."""
+
+
+class Pipeline:
+    """Sends each command through `behaviors`, in order, to the handler of its exact class."""
+
+    def __init__(self, behaviors: Iterable[Behavior] = ()) -> None:
+        self._behaviors = tuple(behaviors)
+        for behavior in self._behaviors:
+            check_callable("a behavior", behavior)
+        self._handlers: dict[type, Callable[[Any], Any]] = {}
+
+    def handler(self, kind: type[C]) -> Callable[[Callable[[C], R]], Callable[[C], R]]:
+        """Decorate the one handler of a command class."""
+        if not isinstance(kind, type):
+            raise LockUsageError(f"write @pipeline.handler(CommandClass); {kind!r} is not a class")
+
+        def register(handler: Callable[[C], R]) -> Callable[[C], R]:
+            check_callable("a handler", handler)
+            if kind in self._handlers:
+                raise LockUsageError(
+                    f"{kind.__name__} is handled by {name_of(self._handlers[kind])!r} already, "
+                    f"so {name_of(handler)!r} can't handle it too"
+                )
+            self._handlers[kind] = handler
+            return handler
+
+        return register
+
+    def send(self, command: object) -> Any:
+        """Return what the handler does, or the behavior that answers in its place."""
+        kind = type(command)
+        if kind not in self._handlers:
+            raise UnknownCommand(
+                f"{kind.__name__} has no handler; add one with @pipeline.handler({kind.__name__})"
+            )
+        outer = _sending.set((kind, self._rule(kind)))
+        try:
+            return self._run(0, kind, command)
+        finally:
+            _sending.reset(outer)
+
+    def audit(self) -> list[tuple[str, str]]:
+        """Each command's name, and "locked", "scoped", "read-only" or "unlocked"."""
+        has_lock = any(isinstance(behavior, LockBehavior) for behavior in self._behaviors)
+        return sorted(
+            (kind.__name__, self._rule(kind).kind if has_lock else "unlocked")
+            for kind in self._handlers
+        )
+
+    def _rule(self, kind: type) -> Rule:
+        handler = self._handlers[kind]
+        return Rule(name_of(handler), kind, handler)
+
+    def _run(self, position: int, kind: type, command: object) -> Any:
+        if type(command) is not kind:  # it could need another lock than the one taken
+            raise LockUsageError(
+                f"a behavior replaced a {kind.__name__} with a {type(command).__name__}; "
+                "use send() for a command of another class"
+            )
+        if position < len(self._behaviors):
+            return self._behaviors[position](command, partial(self._run, position + 1, kind))
+        sending = _sending.set(None)  # the handler may dispatch by other means
+        try:
+            return self._handlers[kind](command)
+        finally:
+            _sending.reset(sending)
+
+
+class LockBehavior:
+    """Runs the rest of the pipeline under the lock of `user(command)`. None is anonymous.
+
+    If the lock is refused, `on_refusal(command, error)` gives the result. Without it, that raises.
+    """
+
+    def __init__(
+        self,
+        locks: UserLock,
+        *,
+        user: Callable[[Any], UserLike | None],
+        on_refusal: Callable[[Any, LockBusy | LockUnavailable], Any] | None = None,
+    ) -> None:
+        check_callable("user", user)
+        if on_refusal is not None:
+            check_callable("on_refusal", on_refusal)
+        self._locks = locks
+        self._user = user
+        self._on_refusal = on_refusal
+
+    def __call__(self, command: C, call_next: Callable[[C], Any]) -> Any:
+        rule = _rule_for(command, call_next)
+        with Turn() as turn:
+            try:
+                turn.take(self._locks, rule, partial(self._user, command), (command,))
+            except (LockBusy, LockUnavailable) as error:
+                if self._on_refusal is None:
+                    raise
+                return self._on_refusal(command, error)
+            result = call_next(command)
+            if isinstance(result, CoroutineType | AsyncGeneratorType):
+                if inspect.iscoroutine(result):
+                    result.close()
+                raise LockUsageError(f"the handler of {type(command).__name__} must not be async")
+            return turn.cover(result) if isinstance(result, GeneratorType) else result
+
+
+def _rule_for(command: object, call_next: object) -> Rule:
+    kind, sending = type(command), _sending.get()
+    if sending is not None and sending[0] is kind:
+        return sending[1]
+    return Rule(kind.__name__, kind, call_next)  # another dispatcher, where that may be the handler
