@@ -12,14 +12,29 @@ from userlock._stores.base import bells
 
 from .support import PATCHED, until
 from .support.actors import Program, visit
+from .support.fleets import ClusterFleet, SentinelFleet
 from .support.proxy import Proxy
 from .support.server import RedisServer
 
 # These need the patch. `tox -e gevent` runs them.
 collect_ignore = [] if PATCHED else ["test_gevent.py"]
 
-
 _started = set()
+
+
+def pytest_addoption(parser):
+    stores = ["redis", "memory", "sentinel", "cluster"]
+    parser.addoption("--store", action="append", choices=stores, help="run the contract suite only")
+
+
+def pytest_generate_tests(metafunc):
+    if "url" in metafunc.fixturenames and "store" in metafunc.fixturenames:
+        metafunc.parametrize("store", metafunc.config.getoption("store") or ["redis", "memory"])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("store"):
+        items[:] = [item for item in items if "store" in item.fixturenames]
 
 
 def background_threads():
@@ -100,12 +115,29 @@ def connect():
         yield lambda target, **settings: stack.enter_context(UserLock(target, **settings))
 
 
-@pytest.fixture(params=["redis", "memory"])
-def url(request):
+@pytest.fixture(scope="session")
+def shared_sentinel(tmp_path_factory):
+    with SentinelFleet(tmp_path_factory.mktemp("sentinel")) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    with ClusterFleet(tmp_path_factory.mktemp("cluster"), replicas=0) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def url(request, store):
     """Each store in turn: a test that uses this is part of the contract suite."""
-    if request.param == "memory":
+    if store == "memory":
         return f"memory://{uuid4()}"
-    return request.getfixturevalue("server").url
+    if store == "redis":
+        return request.getfixturevalue("server").url
+    fleet = request.getfixturevalue(f"shared_{store}")
+    for primary in fleet.primaries():
+        primary.client.flushall()
+    return fleet.url
 
 
 @pytest.fixture

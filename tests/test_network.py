@@ -49,6 +49,12 @@ def test_a_resent_release_that_finds_nothing_is_no_loss(proxy, flaky, direct, ca
     assert caplog.records == []
 
 
+def test_a_release_resent_to_a_restarted_server_finds_the_loss(own_server, connect):
+    with connect(own_server.url).hold(USER) as lease:
+        own_server.restart()
+    assert lease.lost
+
+
 def test_a_connection_is_retried_only_once(proxy, flaky, direct):
     proxy.drop_reply()
     proxy.drop_reply()

@@ -316,7 +316,7 @@ def test_a_server_that_is_up_but_cannot_write_keeps_the_breaker_open(own_server,
     assert all(visit(locks).degraded for _ in range(5))
     before = own_server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
     until(lambda: own_server.client.info("commandstats")["cmdstat_evalsha"]["calls"] > before + 1)
-    assert locks._engine().store._breaker._is_open()
+    assert locks._engine().store._servers.breaker.is_open()
     own_server.client.config_set("maxmemory", 0)
     until_healthy(locks)
 

@@ -121,8 +121,7 @@ def test_a_bad_url_is_refused_without_its_password(url):
 
 
 def test_other_targets_are_refused():
-    sentinel = redis.Sentinel([]).master_for("main")
-    for target in (None, b"memory://", redis.asyncio.Redis(), redis.ConnectionPool(), sentinel):
+    for target in (None, b"memory://", redis.asyncio.Redis(), redis.ConnectionPool(), redis.Sentinel([])):
         with pytest.raises(LockUsageError, match="UserLock needs"):
             UserLock(target)
 

@@ -16,6 +16,7 @@ from ._lease import Lease
 from ._lock import UserLock
 from ._markers import locking, read_only
 from ._outage import Decision, Outage
+from ._stores import Quorum
 from ._user import User, UserLike
 
 # From a checkout's root this folder hides the installed one, which alone holds `integrations`.
@@ -31,6 +32,7 @@ __all__ = [
     "LockUsageError",
     "Outage",
     "QueueFull",
+    "Quorum",
     "User",
     "UserLike",
     "UserLock",

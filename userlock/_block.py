@@ -115,7 +115,7 @@ class Block(Generic[T]):
             taken.append(hold)
         for hold in taken[:-1]:
             hold.start_cap()
-            engine.keeper.keep(hold)
+            engine.keeper_of(hold).keep(hold)
 
     def _reenter(self, outer: Lease | None, owner: object) -> bool:
         if outer is None or (hold := outer._hold) is None:

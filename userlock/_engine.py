@@ -17,21 +17,31 @@ class Engine:
     def __init__(self, backend: Backend, timeout: float, retry_wait: RetryWait | None) -> None:
         self.address = backend.address
         self.store = backend.open()
-        self.keeper = Keeper(self.store, timeout)
+        self._timeout = timeout
+        self._keepers: dict[str, Keeper] = {}
         self.retry_wait = retry_wait
         self.closed = False
+
+    def keeper_of(self, hold: Hold) -> Keeper:
+        """Each shard has its own, so that a frozen one delays no other's renewals."""
+        shard = hold.request.shard
+        if (keeper := self._keepers.get(shard)) is None:
+            keeper = self._keepers.setdefault(shard, Keeper(self.store, self._timeout))
+            if self.closed:
+                keeper.close()
+        return keeper
 
     def release(self, holds: Sequence[Hold]) -> None:
         """Release ended holds in one round trip. What that doesn't settle goes to the keeper."""
         for hold in holds:
-            self.keeper.forget(hold)
+            self.keeper_of(hold).forget(hold)
             if hold.degraded:  # Redis was down, so waiting for it would only cost a timeout
-                self.keeper.give_up(hold)
+                self.keeper_of(hold).give_up(hold)
         stored = [hold for hold in holds if hold.request.needs_release and not hold.degraded]
         answers = self.store.release([hold.request for hold in stored]) if stored else []
         for hold, found in zip(stored, answers, strict=True):
             if found is None:
-                self.keeper.give_up(hold)
+                self.keeper_of(hold).give_up(hold)
             # Past its lease the grant may have expired after the block ended, which is no loss.
             elif not found and hold.began and monotonic() < hold.valid_until:
                 hold.lose(TAKEN)
@@ -41,11 +51,12 @@ class Engine:
     def abandon(self, hold: Hold) -> None:
         """Release an ended hold in the background. This never blocks."""
         bells.get().pop(hold.request.token, None)
-        self.keeper.give_up(hold)
+        self.keeper_of(hold).give_up(hold)
 
     def close(self) -> None:
         self.closed = True
         for bell in bells.get().copy().values():
             bell.ring()
-        self.keeper.close()
+        for keeper in self._keepers.copy().values():
+            keeper.close()
         self.store.close()

@@ -143,6 +143,7 @@ class Hold:
         )
 
     def _count_on(self, asked_at: float, seconds: float) -> None:
+        seconds = min(seconds, self.request.good_for)
         self._valid_until = asked_at + seconds - margin(seconds)
         renew_at = asked_at + seconds / RENEWALS_PER_LEASE
         self.due = self.valid_until if self.is_on_last_lease() else min(renew_at, self.cap)

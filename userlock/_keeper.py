@@ -96,7 +96,7 @@ class Keeper:
         holds = list(self._holds.copy())
         now = monotonic()
         # Those that are nearly due go along, so that many leases need few round trips.
-        due = [hold for hold in holds if hold.due <= now + hold.request.lease / 20]
+        due = [hold for hold in holds if hold.due <= now + hold.request.good_for / 20]
         for batch in _batches(sorted(due, key=lambda hold: hold.valid_until)):
             self._renew([hold for hold in batch if self._is_renewable(hold)])
         return min((hold.due for hold in holds), default=None)
@@ -120,7 +120,7 @@ class Keeper:
             if renewed:
                 hold.extend(asked_at, seconds)
             elif renewed is None:
-                pause = min(RETRY_PAUSE, hold.request.lease / 10)
+                pause = min(RETRY_PAUSE, hold.request.good_for / 10)
                 hold.due = min(monotonic() + pause, hold.valid_until)
             elif not hold.ended:  # else its own release overtook this renewal
                 hold.lose(TAKEN)

@@ -50,11 +50,11 @@ class Lease:
 
     @property
     def fence(self) -> int | None:
-        """A number that grows with each conflicting grant. None unless exclusive and granted."""
+        """A number that grows with each conflicting grant. None if shared, degraded or Quorum."""
         hold = self._hold
         if hold is None or hold.degraded or hold.options.shared:
             return None
-        return hold.request.fence
+        return hold.request.fence or None
 
     @property
     def waited(self) -> float:

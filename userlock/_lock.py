@@ -8,7 +8,7 @@ from math import inf
 from operator import itemgetter
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from redis import Redis
+from redis import Redis, RedisCluster
 
 from . import _ownership
 from ._block import ANONYMOUS, Block
@@ -17,10 +17,18 @@ from ._errors import LockUnavailable, LockUsageError
 from ._guard import guarded, label_from
 from ._lease import Lease
 from ._markers import Also, check_source, new_marker
-from ._options import HoldOptions, Options, Seconds, check_callable, check_options, check_seconds
+from ._options import (
+    HoldOptions,
+    Options,
+    Seconds,
+    check_callable,
+    check_count,
+    check_options,
+    check_seconds,
+)
 from ._outage import Decision, Policy
 from ._runtime.process import PerProcess
-from ._stores import backend_for
+from ._stores import Quorum, backend_for
 from ._stores.base import Inspection, StoreError
 from ._user import Name, User, UserLike, key_of, prefix_text, region_text, to_user
 
@@ -37,7 +45,7 @@ class UserLock:
 
     def __init__(
         self,
-        redis: "str | Redis",
+        redis: "str | Redis | RedisCluster | Quorum",
         *,
         region: Name | None = None,
         identify: Callable[[], UserLike | None] | None = None,
@@ -49,6 +57,7 @@ class UserLock:
         on_unavailable: Policy | str = Decision.FAIL_CLOSED,
         redis_timeout: Seconds = 1,
         retry_wait: RetryWait | None = None,
+        replicas: int | str = 0,
     ) -> None:
         given = {
             "lease": lease,
@@ -76,7 +85,9 @@ class UserLock:
         self._identify = identify
         self._region = None if region is None else region_text(region)
         self._prefix = prefix_text(prefix)
-        self._backend = backend_for(redis, timeout)
+        self._backend = backend_for(
+            redis, timeout, check_count("replicas", replicas), self._defaults.lease
+        )
         self._namespace = (self._backend.address, self._prefix)
         self._engines = PerProcess(partial(Engine, self._backend, timeout, retry_wait))
         self._closed = False

@@ -85,7 +85,7 @@ def _cap(name: str, value: object) -> float:
     return float("inf") if value is None else check_seconds(name, value)
 
 
-def _count(name: str, value: object) -> int:
+def check_count(name: str, value: object) -> int:
     if isinstance(value, int | str) and not isinstance(value, bool):
         with suppress(ValueError):
             if (count := int(value)) >= 0:
@@ -138,7 +138,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "wait": _wait,
     "lease": check_seconds,
     "max_hold": _cap,
-    "max_waiters": _count,
+    "max_waiters": check_count,
     "on_unavailable": _policy,
     "resources": _resources,
     "shared": _flag,

@@ -11,7 +11,7 @@ from ._errors import LockTimeout, LockUnavailable, LockUsageError, QueueFull, Wo
 from ._hold import Hold, margin
 from ._local import table
 from ._outage import Decision, Outage, decide
-from ._stores.base import KEEP_ALIVE, POLL, StoreDown, StoreError, bells
+from ._stores.base import KEEP_ALIVE, POLL, StoreDown, StoreError, Unconfirmed, bells
 
 SHORTEST_SLEEP = 0.001
 _after_errors = wait_random_exponential(multiplier=POLL, max=KEEP_ALIVE)
@@ -104,14 +104,14 @@ class Wait:
             self._refuse_if_stopped()
             self._stop_failing_open()
             # A grant that aged on its way here (a stalled hub, say) is asked for once more.
-            if busy or monotonic() - asked_at < request.lease / 3:
+            if busy or monotonic() - asked_at < request.good_for / 3:
                 break
         self._held_elsewhere = busy is not None and busy.held_elsewhere
         if busy:
             if busy.queue_full:
                 raise self._queue_full()
             return self._blocked(busy.recheck, busy.will_wake)
-        if monotonic() - asked_at >= request.lease - margin(request.lease):
+        if monotonic() - asked_at >= request.good_for - margin(request.good_for):
             return _NotYet(recheck=0)
         if not table.get().enter(hold):
             # A block that failed open is still running. Each further try refreshes the grant.
@@ -123,7 +123,7 @@ class Wait:
         hold = self._hold
         if isinstance(failure, StoreDown):
             is_open = hold.degraded or self._decide(failure) is Decision.FAIL_OPEN
-            if is_open and not self._held_elsewhere:
+            if is_open and not self._held_elsewhere and not failure.saw_holder:
                 return self._fail_open(failure)
         self._stop_failing_open()
         # A try that failed past the deadline counts as the last: another would only add a timeout.
@@ -143,7 +143,7 @@ class Wait:
         self._hold.degraded, self._failed_open = True, failure
         if not_yet := self._take_turn_in_process():
             return not_yet
-        self._engine.keeper.give_up(self._hold)
+        self._engine.keeper_of(self._hold).give_up(self._hold)
         self._begin(monotonic())
         return None
 
@@ -163,7 +163,7 @@ class Wait:
 
     def _begin(self, asked_at: float) -> None:
         self._hold.begin(asked_at, capped=self._capped)
-        self._engine.keeper.keep(self._hold)
+        self._engine.keeper_of(self._hold).keep(self._hold)
 
     def _blocked(self, recheck: float, will_wake: bool = True) -> _NotYet:
         if not self._in_order:
@@ -198,6 +198,9 @@ class Wait:
         return hold.error(QueueFull, message, self._waited())
 
     def _unavailable(self, failure: StoreError) -> LockUnavailable:
+        if isinstance(failure, Unconfirmed):
+            # Only now, when no try follows: a late copy of this would free that try's grant.
+            self._engine.store.release([self._hold.request])
         message = f"could not lock {self._hold.request.key!r}, so try again later: {failure}"
         error = self._hold.error(LockUnavailable, message, self._waited())
         error.__cause__ = _cause_of(failure)

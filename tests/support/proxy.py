@@ -9,8 +9,8 @@ class Proxy:
     def __init__(self, server):
         self._server_address = ("127.0.0.1", server.port)
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._address = self._listener.getsockname()
-        self.url = f"redis://127.0.0.1:{self._address[1]}/0"
+        self.address = self._listener.getsockname()
+        self.url = f"redis://127.0.0.1:{self.address[1]}/0"
         self.connections = self.round_trips = 0
         self.partitioned = False
         self.delayed = []
@@ -22,11 +22,11 @@ class Proxy:
 
     def drop_reply(self, *, hang_up=True):
         """The next script runs, but its reply is lost."""
-        self._faults.append(("drop reply", hang_up))
+        self._faults.append(("drop reply", hang_up, b"EVAL"))
 
-    def delay_request(self, *, hang_up=True):
+    def delay_request(self, *, hang_up=True, containing=b"EVAL"):
         """The next script stays in the network until `deliver`."""
-        self._faults.append(("delay", hang_up))
+        self._faults.append(("delay", hang_up, containing))
 
     def deliver(self):
         """Run the delayed script now, and wait until it has run."""
@@ -42,7 +42,7 @@ class Proxy:
 
     def close(self):
         self._closed = True
-        socket.create_connection(self._address).close()
+        socket.create_connection(self.address).close()
         self._threads[0].join()
         self.cut_connections()
         for thread in self._threads:
@@ -81,8 +81,9 @@ class Proxy:
 
     def _requests(self, client, reply_faults):
         while data := client.recv(65536):
-            self.round_trips += b"PING" not in data  # a new connection's greeting
-            fault, hang_up = self._faults.pop(0) if self._faults and b"EVAL" in data else (None, 0)
+            self.round_trips += b"INFO" not in data  # a new connection's greeting
+            is_due = self._faults and self._faults[0][2] in data
+            fault, hang_up, _ = self._faults.pop(0) if is_due else (None, False, b"")
             if fault == "delay":
                 self.delayed.append(data)
                 if hang_up:

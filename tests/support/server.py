@@ -11,6 +11,8 @@ from redis.retry import Retry
 
 from . import until
 
+_given_out = set()  # a stopped server will want its port back
+
 
 def free_port():
     """One below the system's ephemeral range, so that nothing takes it while its server is down.
@@ -20,15 +22,20 @@ def free_port():
     while True:
         port = random.SystemRandom().randrange(10_000, 20_000)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+            if port not in _given_out:
+                _given_out.add(port)
+                return port
 
 
 class RedisServer:
     """A real server on a free loopback port. REDIS_SERVER names another build to test against."""
 
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, port=None, config=None):
         self.folder = folder
-        self.port = free_port()
+        self.port = port or free_port()
+        self.address = ("127.0.0.1", self.port)
+        self.place = f"127.0.0.1:{self.port}"
+        self._config = [config] if config else []
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = self.new_client()
         self._arguments = [str(argument) for argument in arguments]
@@ -39,9 +46,13 @@ class RedisServer:
         settings = {"retry": Retry(NoBackoff(), 1), **settings}
         return redis.Redis("127.0.0.1", self.port, **settings)
 
-    def start(self, ready=b"Ready to accept"):
-        command = [os.environ.get("REDIS_SERVER", "redis-server"), "--bind", "127.0.0.1"]
-        command += ["--port", str(self.port), "--save", "", *self._arguments]
+    def start(self, *more, ready=b"Ready to accept"):
+        command = [os.environ.get("REDIS_SERVER", "redis-server"), *self._config]
+        command += ["--bind", "127.0.0.1", "--port", str(self.port), *self._arguments]
+        if "--sentinel" in command:
+            ready = b"+monitor"
+        else:
+            command += ["--save", "", *map(str, more)]
         with self._log.open("wb") as output:
             self._process = subprocess.Popen(command, cwd=self.folder, stdout=output)
         until(lambda: ready in self.log() or self._process.poll() is not None)
@@ -54,6 +65,10 @@ class RedisServer:
         self._process.kill()
         self._process.wait()
         self.client.close()
+
+    def restart(self, *more):
+        self.stop()
+        self.start(*more)
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
@@ -68,6 +83,9 @@ class RedisServer:
 
     def other_clients(self):
         return self.client.info("clients")["connected_clients"] - 1
+
+    def calls(self, command):
+        return self.client.info("commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)
 
     def listeners(self):
         return len(self.client.pubsub_channels("userlock:*"))

@@ -4,10 +4,19 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
 
+from .._errors import LockUsageError
 from .base import Store
 from .memory import memory_store
+from .quorum.members import Quorum, quorum_in
+from .quorum.store import QuorumStore
+from .redis.node import Node
+from .redis.router import Router
+from .redis.scout import Scout
 from .redis.server import Server
 from .redis.store import RedisStore
+from .redis.targets import servers_of
+
+__all__ = ["Backend", "Quorum", "backend_for", "is_memory"]
 
 _MEMORY = "memory://"
 
@@ -24,11 +33,26 @@ def is_memory(url: str) -> bool:
     return url.strip().lower().startswith(_MEMORY)
 
 
-def backend_for(target: object, timeout: float) -> Backend:
+def backend_for(target: object, timeout: float, replicas: int, lease: float) -> Backend:
     if isinstance(target, str):
         target = target.strip()
         if is_memory(target):
             name = target[len(_MEMORY) :]
             return Backend(_MEMORY + name, _MEMORY + name, partial(memory_store, name))
-    server = Server(target, timeout)
-    return Backend(server.address, server.description, partial(RedisStore, server))
+        target = quorum_in(target) or target
+    if isinstance(target, Quorum):
+        if replicas:
+            raise LockUsageError("a Quorum's servers are independent, so it takes no replicas=")
+        nodes = target._servers(timeout)
+        address = frozenset((node.place, node.db) for node in nodes)
+        return Backend(
+            address, repr(target), partial(QuorumStore, nodes, target._quarantine, lease)
+        )
+
+    servers = servers_of(target, timeout, replicas)
+    if isinstance(servers, Server):
+        identity = (servers.place, servers.db)
+        return Backend(identity, servers.description, lambda: RedisStore(Node(servers)))
+    return Backend(
+        servers.identity, servers.description, lambda: RedisStore(Router(Scout(servers)))
+    )

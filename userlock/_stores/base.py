@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .._runtime.bell import Bell, bell_for_caller
 from .._runtime.process import PerProcess, process_id
@@ -26,8 +26,8 @@ class Request:
     """One try for one key, from its first command to its release."""
 
     __slots__ = (
-        "bell", "fence", "in_doubt", "key", "label", "lease", "max_waiters", "scope", "standing",
-        "ticket", "token",
+        "bell", "fence", "good_for", "in_doubt", "key", "label", "lease", "max_waiters", "parts",
+        "scope", "shard", "standing", "ticket", "token",
     )  # fmt: skip
 
     def __init__(self, key: str, scope: Scope, label: str, lease: float, max_waiters: int) -> None:
@@ -45,6 +45,9 @@ class Request:
         self.fence = 0
         self.standing = False  # it may hold the lock or a place
         self.in_doubt = False  # an acquire went unanswered, and may yet run
+        self.good_for = lease  # the longest that one grant or renewal may be counted on
+        self.shard = ""  # requests with different shards can fail apart from each other
+        self.parts: Any = None  # a quorum's requests to its nodes
 
     @property
     def needs_release(self) -> bool:
@@ -88,6 +91,12 @@ class StoreError(Exception):
 
 class StoreDown(StoreError):
     """An outage, and the only failure that may fail open."""
+
+    saw_holder = False  # the servers that did answer have the user held by another process
+
+
+class Unconfirmed(StoreDown):
+    """The primary granted the lock, but its replicas did not confirm that."""
 
 
 class Store(Protocol):

@@ -1,16 +1,15 @@
 """One server's circuit breaker: during an outage, new callers hear of it at once."""
 
 import logging
+from collections.abc import Sequence
 from time import monotonic
 
 from redis import RedisError
 
 from ..._runtime.worker import Worker
-from ..base import StoreDown
-from . import lua
-from .faults import fault_from
-from .link import Call, Link
-from .record import keys_of
+from .calls import Acquire, Call, Probe
+from .faults import TooFewReplicas, fault_from, is_outage
+from .link import Link
 from .server import Server
 
 log = logging.getLogger("userlock")
@@ -32,60 +31,77 @@ class Breaker:
             self._probe, on_thread_end=self._link.close, on_process_exit=self.close
         )
         self._failures = 0
-        self._last_failure = StoreDown()
+        self._last_error = RedisError()
         self._last_key = ""  # one that the ACL is known to be about
         self._last_caller = 0.0
         self._next_probe = 0.0
         self._stopped = False
 
-    def refuse_if_open(self) -> None:
-        if self._is_open():
-            self._last_caller = monotonic()
-            self._worker.wake_by(self._next_probe)
-            raise _copy_of(self._last_failure)
+    def is_open(self) -> bool:
+        return self._failures >= FAILURES_TO_OPEN and not self._stopped
 
-    def record(self, key: str, fault: Exception | None) -> None:
-        """Note how an acquire went."""
-        if not isinstance(fault, StoreDown):
-            # Also after a refused password, which an open breaker would pass off as an outage.
-            if self._failures:
-                self._failures = 0
-                log.info("%s answers again", self._server.description)
-            return
-        self._last_failure, self._last_key = _copy_of(fault), key
+    def refusal(self) -> RedisError | None:
+        """The error for a new caller, if the breaker is open."""
+        if not self.is_open():
+            return None
+        self._last_caller = monotonic()
+        self._worker.wake_by(self._next_probe)
+        return self._last_error
+
+    def admit(self, calls: Sequence[Call]) -> Sequence[Call]:
+        """Finish the calls of new callers if the breaker is open, and return the others."""
+        if not self.is_open():
+            return calls
+        for call in calls:
+            # One with a place must be able to keep it.
+            is_new = isinstance(call, Acquire) and not call.request.standing
+            if is_new and (error := self.refusal()):
+                call.finish(error, self._server)
+        return [call for call in calls if not call.done]
+
+    def record(self, calls: Sequence[Call]) -> None:
+        """Note how the acquires among finished calls went."""
+        for call in calls:
+            if not isinstance(call, Acquire):
+                continue
+            if is_outage(call.reply, self._server):
+                self._note_failure(call)
+            elif self._failures and not self._skips_replicas(call):
+                # Also after a refused password, which an open breaker would pass off as an outage.
+                self._note_recovery()
+
+    def close(self, *, wait: bool = True) -> None:
+        self._stopped = True
+        self._worker.stop(patience=3 * self._server.timeout if wait else 0)
+
+    def _skips_replicas(self, call: Call) -> bool:
+        """A "busy" says nothing of the replicas."""
+        return isinstance(self._last_error, TooFewReplicas) and isinstance(call.reply, list)
+
+    def _note_failure(self, call: Call) -> None:
+        self._last_error, self._last_key = call.reply, call.key
         self._last_caller = monotonic()
         self._next_probe = monotonic() + PROBE_INTERVAL
         self._failures += 1
         if self._failures == 1:
-            log.warning("%s", fault)
-        if self._is_open():
+            log.warning("%s", fault_from(call.reply, self._server))
+        if self.is_open():
             self._worker.wake()
 
-    def close(self) -> None:
-        self._stopped = True
-        self._worker.stop(patience=3 * self._server.timeout)
-
-    def _is_open(self) -> bool:
-        return self._failures >= FAILURES_TO_OPEN and not self._stopped
+    def _note_recovery(self) -> None:
+        self._failures = 0
+        log.info("%s answers again", self._server.description)
 
     def _probe(self) -> float | None:
-        if self._is_open() and monotonic() >= self._next_probe:
-            call = Call(lua.PROBE, keys_of(self._last_key, "probe"))
+        if self.is_open() and monotonic() >= self._next_probe:
+            call = Probe(self._last_key)
             self._link.exchange([call])
             self._next_probe = monotonic() + PROBE_INTERVAL
-            fault = isinstance(call.reply, RedisError) and fault_from(call.reply, self._server)
-            if not isinstance(fault, StoreDown):
-                self.record(self._last_key, None)
+            if not is_outage(call.reply, self._server):
+                self._note_recovery()
             elif monotonic() > self._last_caller + FORGET_AFTER:
                 self._failures = FAILURES_TO_OPEN - 1
-        if self._is_open():
+        if self.is_open():
             return self._next_probe
         self._link.close()
         return None
-
-
-def _copy_of(failure: StoreDown) -> StoreDown:
-    """A raised error gains a traceback, which would keep its request alive."""
-    copy = StoreDown(*failure.args)
-    copy.__cause__ = failure.__cause__
-    return copy

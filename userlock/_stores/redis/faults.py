@@ -7,8 +7,17 @@ import ssl
 from redis import exceptions
 
 from ..._errors import LockUsageError
-from ..base import StoreDown, StoreError
+from ..base import StoreDown, StoreError, Unconfirmed
 from .server import Server
+
+
+class TurnedAway(exceptions.ConnectionError):
+    """The server accepted the connection and hung up before we could ask why."""
+
+
+class TooFewReplicas(exceptions.RedisError):
+    """The primary has a write that its replicas did not confirm in time."""
+
 
 _OUTAGES = (
     exceptions.ConnectionError,
@@ -16,7 +25,7 @@ _OUTAGES = (
     exceptions.ReadOnlyError,
     exceptions.OutOfMemoryError,
     exceptions.ClusterDownError,
-    exceptions.TryAgainError,
+    TooFewReplicas,
 )
 # These have no class of their own, and Redis 6.2 wraps a script's errors in more text.
 _OUTAGE_CODES = re.compile(r"(^|: +-?)(BUSY|MASTERDOWN|MISCONF|NOREPLICAS|OOM|READONLY) ")
@@ -25,8 +34,10 @@ _BROKEN_TLS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
-class TurnedAway(exceptions.ConnectionError):
-    """The server accepted the connection and hung up before we could ask why."""
+def is_outage(reply: object, server: Server) -> bool:
+    if not isinstance(reply, exceptions.RedisError):
+        return False
+    return isinstance(fault_from(reply, server), StoreDown)
 
 
 def fault_from(error: exceptions.RedisError, server: Server) -> StoreError | LockUsageError:
@@ -39,10 +50,18 @@ def fault_from(error: exceptions.RedisError, server: Server) -> StoreError | Loc
     fault: StoreError | LockUsageError
     below = underlying(error)
     is_full = "max number of clients" in text or isinstance(error, TurnedAway)
-    if is_full or getattr(below, "errno", None) in _OUT_OF_SOCKETS:
+    if isinstance(error, exceptions.MovedError) and not server.is_routed:
+        fault = LockUsageError(
+            f"{server.description} is a node of a cluster: give a RedisCluster client, "
+            "or a URL that starts with redis+cluster://"
+        )
+    elif is_full or getattr(below, "errno", None) in _OUT_OF_SOCKETS:
         fault = StoreError(f"no connection to {server.description} is to be had: {text}")
-    elif _is_outage(error) and not _is_bad_set_up(below, server):
-        fault = StoreDown(f"{server.description} is unavailable: {text}")
+    elif isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+        fault = StoreError(f"{server.description} is handing this key's slot to another node")
+    elif _says_down(error) and not _is_bad_set_up(below, server):
+        kind = Unconfirmed if isinstance(error, TooFewReplicas) else StoreDown
+        fault = kind(f"{server.description} is unavailable: {text}")
     else:
         fault = LockUsageError(
             f"{server.description} refused the lock; check the address, password, TLS settings "
@@ -76,7 +95,7 @@ def callers_own_error(error: exceptions.RedisError, *, timeout_passed: bool) -> 
     return None if from_socket else below
 
 
-def _is_outage(error: exceptions.RedisError) -> bool:
+def _says_down(error: exceptions.RedisError) -> bool:
     if isinstance(error, _REFUSALS):
         return False
     return isinstance(error, _OUTAGES) or bool(_OUTAGE_CODES.search(str(error)))

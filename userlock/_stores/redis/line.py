@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from ..._runtime import native
 from ..._runtime.bell import Bell, GreenletBell, ThreadBell
 from ..._runtime.blocking import reentered
-from .link import Call, Link
+from .calls import Call
+from .link import Link
 from .server import Server
 
 

@@ -1,10 +1,12 @@
 """One connection, and one round trip on it for any number of script calls."""
 
 import os
+import re
 import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from math import ceil
 from time import monotonic
 from typing import Any
 
@@ -13,33 +15,18 @@ from redis import exceptions
 from ..._errors import LockUsageError
 from ..._runtime import native
 from ..._runtime.process import process_id
-from .faults import TurnedAway, callers_own_error, detach
-from .lua import Script
+from .calls import Call
+from .faults import TooFewReplicas, TurnedAway, callers_own_error, detach
 from .server import Server
-
-
-class Call:
-    """One run of a script. Every script is safe to send twice."""
-
-    __slots__ = ("command", "done", "reply", "script", "unanswered")
-
-    def __init__(self, script: Script, keys: Sequence[str], *arguments: str | int) -> None:
-        self.script = script
-        self.command = (b"EVALSHA", script.sha, len(keys), *keys, *arguments)
-        self.reply: Any = None  # or the RedisError that took its place
-        self.done = False
-        self.unanswered = 0  # copies that were sent, and may have run or may yet
-
-    def finish(self, reply: object) -> None:
-        self.reply = reply
-        self.done = True
 
 
 class Link:
     """For one caller at a time."""
 
     def __init__(self, server: Server) -> None:
-        self._server = server
+        self.server = server
+        self.run_id = server.place  # names the server's process, where INFO is allowed
+        self.started_by: float | None = None  # that process is at least as old as this
         self._process = process_id()
         self._connection: Any = None
         self._in_step = True  # every reply to what was sent has been read
@@ -50,18 +37,23 @@ class Link:
         started = monotonic()
         failure = self._attempt(calls)
         # Nothing slow is retried: that would double the time until the policy is asked.
-        was_quick = monotonic() - started < self._server.timeout
+        was_quick = monotonic() - started < self.server.timeout
         if isinstance(failure, exceptions.ConnectionError) and (was_quick or calls[-1].unanswered):
             failure = self._attempt(calls)
         for call in calls:
             if not call.done:
-                call.finish(failure)
+                call.finish(failure, self.server)
 
     def connected(self) -> Any:
         """The open redis-py connection."""
         if self._connection is None:
-            self._connection = self._server.new_connection()
-            _open(self._connection)
+            self._connection = self.server.new_connection()
+            about = _open(self._connection)
+            run_id = re.search(rb"run_id:(\w+)", about)
+            self.run_id = run_id[1].decode() if run_id else self.server.place
+            # Redis subtracts whole seconds, which can overstate its age by one.
+            uptime = re.search(rb"uptime_in_seconds:(\d+)", about)
+            self.started_by = monotonic() - max(int(uptime[1]) - 1, 0) if uptime else None
         return self._connection
 
     def close(self) -> None:
@@ -83,7 +75,7 @@ class Link:
             self.close()
             self._refuse_if_inherited()
             detach(error, being_handled)
-            timeout_passed = monotonic() - started > self._server.timeout * 0.9
+            timeout_passed = monotonic() - started > self.server.timeout * 0.9
             if own := callers_own_error(error, timeout_passed=timeout_passed):
                 raise own from None
             return error
@@ -96,22 +88,50 @@ class Link:
     def _round_trip(self, calls: list[Call], being_handled: BaseException | None) -> None:
         connection = self.connected()
         self._refuse_if_inherited()
+        commands: list[Sequence[object]] = []
         for call in calls:
+            call.resent = call.unanswered > 0 and call.run_id == self.run_id
+            call.run_id = call.run_id if call.unanswered else self.run_id
             call.unanswered += 1
-        connection.send_packed_command(connection.pack_commands([c.command for c in calls]))
-        refused = False
+            commands += [(b"ASKING",), call.command] if call.asking else [call.command]
+        connection.send_packed_command(connection.pack_commands(commands))
+        promised, refused = [], False
         for call in calls:
-            try:
-                call.finish(connection.read_response())
-            except exceptions.NoScriptError:
+            if call.asking:
+                _read(connection, being_handled)
+            reply = _read(connection, being_handled)
+            if isinstance(reply, exceptions.NoScriptError):
                 call.command = (b"EVAL", call.script.source, *call.command[2:])
-            except exceptions.ResponseError as error:
-                detach(error, being_handled)
-                call.finish(error)
-                refused = refused or "read only" in str(error)
+            elif isinstance(reply, exceptions.RedisError):
+                call.finish(reply, self.server)
+                refused = refused or "read only" in str(reply)
+            elif self.server.replicas and call.promises(reply):
+                promised.append((call, reply))
+                continue
+            else:
+                call.finish(reply, self.server)
             call.unanswered -= 1
+        if promised:
+            # WAIT covers this connection's writes alone. If it breaks, the calls write again.
+            shortfall = self._wait_for_replicas(connection, being_handled)
+            for call, reply in promised:
+                call.finish(shortfall or reply, self.server)
+                call.unanswered -= shortfall is None  # else the grant stands, and must be undone
         if refused:
             self.close()  # the name may lead to the new primary by now
+
+    def _wait_for_replicas(
+        self, connection: Any, being_handled: BaseException | None
+    ) -> exceptions.RedisError | None:
+        wanted = self.server.replicas
+        connection.send_command("WAIT", wanted, ceil(self.server.timeout * 1000 / 2))
+        reply = _read(connection, being_handled)
+        if isinstance(reply, int):
+            shortfall = f"too few replicas confirmed the write: {reply} of {wanted}"
+            return TooFewReplicas(shortfall) if reply < wanted else None
+        assert isinstance(reply, exceptions.RedisError)
+        was_demoted = str(reply).startswith(("UNBLOCKED", "WAIT cannot be used with replica"))
+        return TooFewReplicas(str(reply)) if was_demoted else reply
 
     def _refuse_if_inherited(self) -> None:
         # Greenlets run on in a forked child, and would resend their parent's commands.
@@ -119,11 +139,20 @@ class Link:
             raise LockUsageError("the process forked during this call, which stays the parent's")
 
 
-def _open(connection: Any) -> None:
+def _read(connection: Any, being_handled: BaseException | None) -> Any:
+    """The next reply, which may be an error."""
+    try:
+        return connection.read_response()
+    except exceptions.ResponseError as error:
+        detach(error, being_handled)
+        return error
+
+
+def _open(connection: Any) -> bytes:
     try:
         native.prepare_for_socket()
         connection.connect()
-        _ping(connection)
+        return _greet(connection)
     except OSError as error:
         raise exceptions.ConnectionError(str(error)) from error
     except exceptions.ConnectionError as error:
@@ -132,16 +161,20 @@ def _open(connection: Any) -> None:
         raise
 
 
-def _ping(connection: Any) -> None:
-    """A server that is full or wants a password says so once and hangs up. In a batch, only the
-    first call would hear why, and the others would take it for an outage.
+def _greet(connection: Any) -> bytes:
+    """What the server says of itself, if it may.
+
+    One that is full or wants a password says so once and hangs up. In a batch, only the first
+    call would hear why, and the others would take it for an outage.
     """
-    connection.send_command("PING")
+    connection.send_command("INFO", "server")
     try:
-        connection.read_response()
+        about: bytes = connection.read_response()
     except exceptions.ResponseError as error:
         if str(error).startswith("DENIED"):  # protected mode; after any other error it stays on
             raise
+        return b""
+    return about
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

@@ -1,29 +1,34 @@
 """How to reach one Redis server: the user's address and credentials, with our own timeouts."""
 
-import re
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
-from redis.sentinel import SentinelConnectionPool
 
 from ..._errors import LockUsageError
 
+Address: TypeAlias = tuple[str, int]
+
 # These tie a connection to the user's pool, or change how it retries and what it returns.
 _NOT_COPIED = (
-    "cache", "command_packer", "connection_pool", "himport_", "maint", "orig_", "oss_",
-    "parser_class", "retry_on_", "timeout",
+    "cache", "command_packer", "connection_pool", "himport_", "maint", "metadata_", "orig_",
+    "oss_", "parser_class", "retry_on_", "timeout",
 )  # fmt: skip
 
 
 class Server:
-    def __init__(self, target: object, timeout: float) -> None:
-        pool = _pool_from_url(target) if isinstance(target, str) else _pool_of_client(target)
-        given = pool.connection_kwargs
+    """`given` are a redis-py pool's connection settings. `replicas` must confirm each grant."""
+
+    def __init__(
+        self, connection_class: Any, given: Mapping[str, Any], timeout: float, replicas: int = 0
+    ) -> None:
         self.timeout = timeout
-        self._connection_class: Any = pool.connection_class
+        self.replicas = replicas
+        self.is_routed = False  # a router follows its redirections
+        self._connection_class = connection_class
+        self._given = dict(given)
         self._settings = {k: v for k, v in given.items() if not k.startswith(_NOT_COPIED)}
         self._settings.update(
             socket_timeout=timeout,
@@ -39,13 +44,20 @@ class Server:
 
         try:
             unopened = self.new_connection()
-            db = int(unopened.db or 0)
+            self.db = int(unopened.db or 0)
         except (TypeError, ValueError, redis.RedisError) as error:
             raise LockUsageError(f"the Redis connection settings are wrong: {error}") from None
         self.is_unix = isinstance(unopened, redis.UnixDomainSocketConnection)
-        place = unopened.path if self.is_unix else f"{unopened.host}:{unopened.port}"
-        self.address = (place, db)
-        self.description = f"Redis at {place} (db {db})"
+        self.address = (unopened.path, 0) if self.is_unix else (unopened.host, unopened.port)
+        self.place = unopened.path if self.is_unix else f"{unopened.host}:{unopened.port}"
+        self.description = f"Redis at {self.place} (db {self.db})"
+
+    def at(self, address: Address, timeout: float | None = None) -> "Server":
+        """Another server of the same deployment, with this one's credentials."""
+        given = {**self._given, "host": address[0], "port": address[1]}
+        server = Server(self._connection_class, given, timeout or self.timeout, self.replicas)
+        server.is_routed = True
+        return server
 
     def new_connection(self) -> Any:
         """A redis-py connection that is not open yet."""
@@ -66,38 +78,3 @@ class _GuardedCredentials(redis.CredentialProvider):
             return self._provider.get_credentials()
         except Exception as error:
             raise redis.AuthenticationError("the credential provider failed") from error
-
-
-def _pool_from_url(url: str) -> redis.ConnectionPool:
-    # No message quotes the URL or a parser's error: either could show the password.
-    scheme, _, rest = url.partition("://")
-    scheme = scheme.lower()
-    if scheme not in ("redis", "rediss", "unix") or not rest:
-        raise LockUsageError(
-            "the URL must be redis://host:port/db, rediss://host:port/db, unix://path or memory://"
-        )
-    try:
-        parts = urlsplit(url)
-        # redis-py would read a path that is no number as db 0, and no host as localhost.
-        addressed = parts.hostname and re.fullmatch(r"(/\d*/?)?", parts.path)
-        cut_password = parts.fragment or "@" in re.sub(r"password=[^&]*", "", parts.query)
-        if (parts.path if scheme == "unix" else addressed) and not cut_password:
-            return redis.ConnectionPool.from_url(f"{scheme}://{rest}")
-    except (TypeError, ValueError, redis.RedisError):
-        pass
-    raise LockUsageError(
-        "the Redis URL is malformed: check its host, port, db number and options, "
-        "and percent-escape any '/', '?' or '#' in the password"
-    )
-
-
-def _pool_of_client(client: object) -> redis.ConnectionPool:
-    if not isinstance(client, redis.Redis):
-        kind = type(client)
-        raise LockUsageError(
-            "UserLock needs a URL, 'memory://' or a blocking redis.Redis client for one server, "
-            f"not {kind.__module__}.{kind.__qualname__}"
-        )
-    if isinstance(client.connection_pool, SentinelConnectionPool):
-        raise LockUsageError("UserLock needs a client for one server; Sentinel is not supported")
-    return client.connection_pool

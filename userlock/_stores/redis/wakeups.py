@@ -1,6 +1,8 @@
 """One subscription that wakes all of a process's waiters. Losing it costs latency only."""
 
+from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from redis import RedisError
 
@@ -17,9 +19,12 @@ HEARTBEAT = 2.0
 
 
 class Wakeups:
-    def __init__(self, server: Server) -> None:
-        self._timeout = server.timeout
-        self._link = Link(server)
+    """It listens on any primary that has answered a waiter: a cluster passes messages around."""
+
+    def __init__(self, is_primary: Callable[[Server], bool]) -> None:
+        self._is_primary = is_primary
+        self._answering: Server | None = None
+        self._link: Link | None = None
         # gevent 24 crashes at exit if a thread is still reading one of its sockets.
         self._worker = Worker(self._listen, on_thread_end=self._hang_up, on_process_exit=self.close)
         self._needed_until = 0.0
@@ -28,8 +33,9 @@ class Wakeups:
         self._closed = False
         self._subscribed = False
 
-    def expect(self) -> bool:
-        """Note that a request waits, and say whether its wake-up would be heard now."""
+    def expect(self, server: Server) -> bool:
+        """Note that a request waits on `server`, and say whether its wake-up would be heard now."""
+        self._answering = server
         self._needed_until = monotonic() + LINGER
         if not self._subscribed and not self._closed:
             self._worker.wake()
@@ -37,29 +43,33 @@ class Wakeups:
 
     def close(self) -> None:
         self._closed = True
-        self._worker.stop(patience=2 * self._timeout + READ_SLICE)
+        timeout = self._answering.timeout if self._answering else 0
+        self._worker.stop(patience=2 * timeout + READ_SLICE)
 
     def _listen(self) -> float | None:
         now = monotonic()
-        if self._closed or now > self._needed_until:
+        if self._closed or now > self._needed_until or self._answering is None:
             self._hang_up()
             return None
+        link = self._link = self._link or Link(self._answering)
         try:
             if now >= self._next_subscribe:
                 # Subscribing again is the heartbeat: a dead connection looks like a quiet one.
-                self._link.connected().send_command("SUBSCRIBE", channel_of(process_id()))
-                self._confirm_by = monotonic() + self._timeout
+                link.connected().send_command("SUBSCRIBE", channel_of(process_id()))
+                self._confirm_by = monotonic() + link.server.timeout
                 self._next_subscribe = self._confirm_by + HEARTBEAT
             elif not self._subscribed and self._confirm_by is None:
+                self._link = None
                 return self._next_subscribe
-            self._read()
+            if not self._is_primary(link.server):
+                raise RedisError("this server has been replaced")
+            self._read(link.connected())
         except RedisError:
             self._hang_up()
             self._next_subscribe = monotonic() + RECONNECT_PAUSE
         return now
 
-    def _read(self) -> None:
-        connection = self._link.connected()
+    def _read(self, connection: Any) -> None:
         if not connection.can_read(READ_SLICE):
             if self._confirm_by is not None and monotonic() > self._confirm_by:
                 raise RedisError("the subscription was not confirmed")
@@ -72,7 +82,9 @@ class Wakeups:
             bell.ring()
 
     def _hang_up(self) -> None:
-        self._link.close()
+        link, self._link = self._link, None
+        if link is not None:
+            link.close()
         self._confirm_by = None
         self._next_subscribe = 0.0
         self._set_subscribed(False)

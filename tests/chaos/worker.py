@@ -1,0 +1,83 @@
+"""One process of the fleet: a few requests at a time add gold, and write down what they see."""
+
+import json
+import logging
+import os
+import random
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import redis
+
+from userlock import LockBusy, LockUnavailable, Quorum, UserLock
+
+USERS = 4
+REQUESTS = 3
+SETTINGS = {"lease": 2, "wait": 1, "max_hold": 10, "redis_timeout": 0.4}
+
+
+def target_of(kind, ports, host):
+    """This worker reaches every server through relays on `host`, a loopback address of its own."""
+    if kind == "sentinel":
+        sentinel = redis.Sentinel([(host, port) for port in ports], force_master_ip=host)
+        return sentinel.master_for("locks")
+    if kind == "cluster":
+        return redis.RedisCluster(host, ports[0], address_remap=lambda address: (host, address[1]))
+    urls = [f"redis://{host}:{port}" for port in ports]
+    return Quorum(urls) if kind == "quorum" else urls[0]
+
+
+def serve(locks, history, seed):
+    def note(kind, **facts):
+        line = {"kind": kind, "hold": name, "at": time.monotonic(), **facts}
+        os.write(history, json.dumps(line).encode() + b"\n")
+
+    chance = random.Random(seed)
+    while True:
+        user, name = chance.randrange(USERS), f"{os.getpid()}-{os.urandom(6).hex()}"
+        seconds = chance.uniform(0.5, 3) if chance.random() < 0.02 else chance.uniform(0.01, 0.05)
+        with suppress(LockBusy, LockUnavailable):
+            with locks.hold(("KR", user)) as lease:
+                note("read", user=user, fence=lease.fence)
+                valid_until, end = 0, time.monotonic() + seconds
+                while (now := time.monotonic()) < end:
+                    valid_until = now if lease.locked else valid_until
+                    time.sleep(0.01)
+                note("write", valid_until=valid_until)
+            note("left", lost=lease.lost)
+        time.sleep(chance.uniform(0, 0.05))
+
+
+def break_the_lock():
+    """A holder that counts on more than Redis gave it."""
+    from userlock import _hold
+
+    _hold.margin = lambda seconds: -4 * seconds
+    _hold.Hold.lose = lambda *_: None
+
+
+def main(kind, ports, host, replicas, history_path, seed, is_broken):
+    logging.disable()
+    if is_broken:
+        break_the_lock()
+    locks = UserLock(target_of(kind, ports, host), replicas=replicas, **SETTINGS)
+    history = os.open(history_path, os.O_WRONLY | os.O_APPEND)
+
+    def crash(failure):
+        sys.__excepthook__(failure.exc_type, failure.exc_value, failure.exc_traceback)
+        os._exit(1)
+
+    threading.excepthook = crash
+    for number in range(REQUESTS):
+        threading.Thread(target=serve, args=(locks, history, f"{seed}/{number}")).start()
+    parent = os.getppid()
+    print("ready", flush=True)
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

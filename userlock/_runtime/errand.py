@@ -1,0 +1,28 @@
+"""A caller's wait for work that one of our threads does for it."""
+
+from .._errors import LockUsageError
+from .bell import bell_for_caller
+from .process import process_id
+
+LOOK_UP_EVERY = 0.25
+
+
+class Errand:
+    """It has no deadline: the work's sockets have theirs, which a stalled hub can't make expire."""
+
+    __slots__ = ("_process", "bell", "is_done")
+
+    def __init__(self) -> None:
+        self.bell = bell_for_caller()
+        self.is_done = False
+        self._process = process_id()
+
+    def finish(self) -> None:
+        self.is_done = True
+        self.bell.ring()
+
+    def nap(self, seconds: float = LOOK_UP_EVERY) -> None:
+        """Sleep until the bell rings, or for `seconds`."""
+        self.bell.wait(seconds)
+        if self._process != process_id():  # a greenlet runs on in the child, and the thread doesn't
+            raise LockUsageError("the process forked during this call, which stays the parent's")

@@ -1,0 +1,1 @@
+"""Redlock: a lock is held while a majority of independent servers say so."""

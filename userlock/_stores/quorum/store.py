@@ -1,0 +1,179 @@
+"""The store on a quorum. Every node is asked at once, and the first majority decides."""
+
+import os
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import TypeVar
+
+from ..._runtime.errand import Errand
+from ..._scope import Scope
+from ..base import POLL, Busy, Inspection, Request, StoreDown
+from ..memory import memory_store
+from ..redis.server import Server
+from .courier import LAGS_AFTER, Ballot, Courier, Job
+from .tally import Tally, Vote
+
+T = TypeVar("T", bound=Tally)
+
+_random = random.SystemRandom()  # forked workers and seeded programs must not retry in step
+
+
+class _Parts:
+    """A request's turn among this process's requests, and its present try's ballots."""
+
+    __slots__ = ("ballots", "has_queued", "is_doubtful", "turn")
+
+    def __init__(self, request: Request) -> None:
+        self.turn = Request(request.key, Scope(), request.label, request.lease, request.max_waiters)
+        self.turn.bell = request.bell
+        self.ballots: list[Ballot] = []
+        self.has_queued = False
+        self.is_doubtful = False  # young servers granted it
+
+
+class QuorumStore:
+    """A user's requests queue inside the process, and only the first of them asks the nodes."""
+
+    def __init__(self, nodes: Sequence[Server], quarantine: float | None, lease: float) -> None:
+        self._couriers = [Courier(node) for node in nodes]
+        self._is_strict = quarantine is not None
+        self._quarantine = quarantine or lease
+        self._turns = memory_store(f"\0{sorted((node.place, node.db) for node in nodes)}")
+
+    def acquire(self, request: Request, *, queue: bool) -> Busy | None:
+        parts = request.parts = request.parts or _Parts(request)
+        request.standing = True
+        # A longer lease would outlast the quarantine of a server that forgot it.
+        request.good_for = min(request.lease, self._quarantine)
+        if busy := self._turns.acquire(parts.turn, queue=queue):
+            parts.has_queued = True
+            return busy
+        if parts.has_queued and queue:
+            parts.has_queued = False
+            return _try_later(held_elsewhere=False)  # or other processes would never get a turn
+
+        vote = self._put_to_vote(parts)
+        if vote.is_won():
+            parts.is_doubtful = not vote.is_certain
+            return None
+        self._give_back(parts)
+        if vote.is_opposed and len(vote.answered) >= vote.majority:
+            return _try_later(vote.is_held_elsewhere())
+        self._turns.release([parts.turn])  # those behind it have policies of their own
+        if len(vote.answered) < vote.majority:
+            raise vote.failure()
+        raise StoreDown(
+            "too few of the quorum's servers can vote: one that has just started may have "
+            f"forgotten a lock, and is in quarantine for {self._quarantine:g} s"
+        )
+
+    def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
+        self._turns.renew([(request.parts.turn, seconds) for request, seconds in leases])
+        errand = Errand()
+        asked = [
+            [
+                courier.renew(ballot, seconds, errand.bell)
+                for courier, ballot in self._pairs(request.parts)
+            ]
+            for request, seconds in leases
+        ]
+        return [self._verdict(errand, jobs, hear_all=False) for jobs in asked]
+
+    def release(self, requests: Sequence[Request]) -> list[bool | None]:
+        errand = Errand()
+        started = [request.parts for request in requests if request.parts]
+        asked = {parts: self._withdraw(parts, errand) for parts in started}
+        self._turns.release([parts.turn for parts in started])
+        found: list[bool | None] = []
+        for request in requests:
+            jobs = asked.get(request.parts)
+            # Among young servers, a single one that still has the key would block the next hold.
+            gone = (
+                not jobs or self._verdict(errand, jobs, hear_all=request.parts.is_doubtful) is False
+            )
+            found.append(not gone)  # never None: the couriers keep trying by themselves
+            request.standing = False
+        return found
+
+    def inspect(self, key: str) -> Inspection:
+        errand = Errand()
+        jobs = [courier.inspect(key, errand.bell) for courier in self._couriers]
+        tally = _wait_for(errand, lambda: Tally(self._couriers, jobs), Tally.is_complete)
+        if len(tally.answered) < tally.majority:
+            raise tally.failure()
+        seen = [holder for job in tally.answered for holder in job.answer.holders]
+        votes, unheard = Counter(holder.id for holder in seen), tally.size - len(tally.answered)
+        holders = {each.id: each for each in seen if votes[each.id] + unheard >= tally.majority}
+        here = self._turns.inspect(key)
+        trying = [each for each in here.holders if not any(h.startswith(each.id) for h in holders)]
+        return Inspection(list(holders.values()), trying + here.waiters)
+
+    def twin(self) -> "_Borrowed":
+        return _Borrowed(self)
+
+    def close(self) -> None:
+        for courier in self._couriers:
+            courier.close()
+
+    def _put_to_vote(self, parts: _Parts) -> Vote:
+        if not parts.ballots:
+            # A token for each try, or a late copy of one's release would free the next one's grant.
+            token = parts.turn.token + os.urandom(4).hex()
+            parts.ballots = [Ballot(parts.turn, token) for _ in self._couriers]
+        errand, young_since = Errand(), monotonic() - self._quarantine
+        jobs = [courier.acquire(ballot, errand.bell) for courier, ballot in self._pairs(parts)]
+        return _wait_for(
+            errand,
+            lambda: Vote(self._couriers, jobs, young_since, strict=self._is_strict),
+            Vote.is_decided,
+        )
+
+    def _give_back(self, parts: _Parts) -> None:
+        errand = Errand()
+        granted = [ballot.standing for ballot in parts.ballots]
+        jobs = self._withdraw(parts, errand)
+        parts.ballots = []
+        awaited = [each for each in zip(self._couriers, jobs, granted, strict=True) if each[2]]
+        while False in [job.done or courier.lags() for courier, job, _ in awaited]:
+            errand.nap(LAGS_AFTER / 4)
+
+    def _withdraw(self, parts: _Parts, errand: Errand) -> list[Job]:
+        return [courier.release(ballot, errand.bell) for courier, ballot in self._pairs(parts)]
+
+    def _pairs(self, parts: _Parts) -> list[tuple[Courier, Ballot]]:
+        return list(zip(self._couriers, parts.ballots, strict=False))
+
+    def _verdict(self, errand: Errand, jobs: Sequence[Job], *, hear_all: bool) -> bool | None:
+        """What a majority says of a grant: True that it is there, False that it is not."""
+
+        def is_decided(tally: Tally) -> bool:
+            most = max(tally.count(True), tally.count(False))
+            return (most >= tally.majority and not hear_all) or tally.is_complete()
+
+        tally = _wait_for(errand, lambda: Tally(self._couriers, jobs), is_decided)
+        if tally.count(True) >= tally.majority:
+            return True
+        return False if tally.count(False) >= tally.majority else None
+
+
+class _Borrowed:
+    """The couriers have threads of their own, so the keeper can use the callers'."""
+
+    def __init__(self, store: QuorumStore) -> None:
+        self.acquire, self.renew, self.release = store.acquire, store.renew, store.release
+        self.inspect, self.twin = store.inspect, store.twin
+
+    def close(self) -> None:
+        """The lender closes them."""
+
+
+def _wait_for(errand: Errand, count: Callable[[], T], is_decided: Callable[[T], bool]) -> T:
+    while not is_decided(tally := count()):
+        errand.nap(LAGS_AFTER / 4)
+    return tally
+
+
+def _try_later(held_elsewhere: bool) -> Busy:
+    return Busy(held_elsewhere, recheck=_random.uniform(0, POLL), will_wake=False)

@@ -1,0 +1,90 @@
+"""Counting the nodes' answers."""
+
+from collections.abc import Sequence
+from math import inf
+
+from ..._errors import LockUsageError
+from ..base import Busy, StoreDown
+from .courier import Courier, Job
+
+STARTED_TOGETHER = 3.0  # seconds; a server's age is known to within two
+
+
+class Tally:
+    """The answers so far to one question, with a job for each courier."""
+
+    def __init__(self, couriers: Sequence[Courier], jobs: Sequence[Job]) -> None:
+        self.size = len(jobs)
+        self.majority = self.size // 2 + 1
+        done = [job.done for job in jobs]  # read once, as the couriers go on
+        finished = [job for job, is_done in zip(jobs, done, strict=True) if is_done]
+        self.errors = [job.answer for job in finished if isinstance(job.answer, Exception)]
+        self.answered = [job for job in finished if not isinstance(job.answer, Exception)]
+        self._pending = [each for each, is_done in zip(couriers, done, strict=True) if not is_done]
+
+    def count(self, answer: object) -> int:
+        return [job.answer for job in self.answered].count(answer)
+
+    def is_complete(self) -> bool:
+        """Whether the rest is not worth waiting for: it lags, or can't make a majority."""
+        if len(self.answered) >= self.majority:
+            return False not in [courier.lags() for courier in self._pending]
+        return not self._pending or self._outages() >= self.majority
+
+    def failure(self) -> Exception:
+        """Why no majority answered. A refusal is never passed off as an outage."""
+        refusals = [error for error in self.errors if not isinstance(error, StoreDown)]
+        if refusals and self._outages() < self.majority:
+            return refusals[0]
+        cause = next(error for error in self.errors if isinstance(error, StoreDown))
+        failure = StoreDown(f"no majority of {self.size} servers answers; {cause}")
+        failure.__cause__ = cause.__cause__
+        failure.saw_holder = self.is_held_elsewhere()
+        return failure
+
+    def is_held_elsewhere(self) -> bool:
+        return True in [
+            isinstance(j.answer, Busy) and j.answer.held_elsewhere for j in self.answered
+        ]
+
+    def _outages(self) -> int:
+        return sum([isinstance(error, StoreDown) for error in self.errors])
+
+
+class Vote(Tally):
+    """The answers to an acquire. A server started after `young_since` may have forgotten one."""
+
+    def __init__(
+        self, couriers: Sequence[Courier], jobs: Sequence[Job], young_since: float, *, strict: bool
+    ) -> None:
+        super().__init__(couriers, jobs)
+        if None in [job.started_by for job in self.answered]:
+            raise LockUsageError("a Quorum must know each server's age: allow INFO in its ACL")
+        if len({job.run_id for job in self.answered}) < len(self.answered):
+            raise LockUsageError("two nodes of this Quorum are the same server")
+        self._strict = strict
+        self._grants = [job for job in self.answered if job.answer is None]
+        self._young = [job for job in self._grants if _start_of(job) > young_since]
+        self.is_opposed = len(self._grants) < len(self.answered)
+        self.is_certain = len(self._grants) - len(self._young) >= self.majority
+
+    def is_won(self) -> bool:
+        if self.is_certain:
+            return True
+        if self._strict or self.is_opposed:
+            return False
+        # A holder has a majority, so unless a majority forgot it, somebody would have said no.
+        if len(self._grants) == self.size:
+            return True
+        # Servers that all started together are a new quorum, which had no holder to forget.
+        founded = min(map(_start_of, self._grants), default=inf) + STARTED_TOGETHER
+        late = [job for job in self._young if job.was_restarted or _start_of(job) > founded]
+        return len(self._grants) - len(late) >= self.majority and self.is_complete()
+
+    def is_decided(self) -> bool:
+        is_outvoted = len(self.answered) - len(self._grants) >= self.majority
+        return self.is_won() or is_outvoted or self.is_complete()
+
+
+def _start_of(job: Job) -> float:
+    return inf if job.started_by is None else job.started_by

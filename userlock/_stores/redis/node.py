@@ -1,0 +1,31 @@
+"""One server as its callers share it: their lines, behind its breaker."""
+
+from collections.abc import Sequence
+
+from .breaker import Breaker
+from .calls import Call
+from .line import Lines
+from .server import Server
+
+
+class Node:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.breaker = Breaker(server)
+        self._lines = Lines(server)
+
+    def exchange(self, calls: Sequence[Call]) -> None:
+        """Finish every call. Only an interruption raises."""
+        if admitted := self.breaker.admit(calls):
+            self._lines.exchange(admitted)
+            self.breaker.record(admitted)
+
+    def is_primary(self, server: Server) -> bool:
+        return server is self.server
+
+    def twin(self) -> "Node":
+        return Node(self.server)
+
+    def close(self, *, wait: bool = True) -> None:
+        self.breaker.close(wait=wait)
+        self._lines.close()

@@ -1,0 +1,32 @@
+"""What a URL or a redis-py client stands for."""
+
+import redis
+from redis.sentinel import SentinelConnectionPool
+
+from ..._errors import LockUsageError
+from .cluster import Cluster
+from .sentinel import SentinelService
+from .server import Server
+from .urls import pool_from, several_in
+
+
+def servers_of(target: object, timeout: float, replicas: int) -> Server | SentinelService | Cluster:
+    if isinstance(target, redis.RedisCluster):
+        return Cluster.from_client(target, timeout, replicas)
+    if isinstance(target, redis.Redis):
+        pool = target.connection_pool
+        if isinstance(pool, SentinelConnectionPool):
+            return SentinelService.from_pool(pool, timeout, replicas)
+    elif not isinstance(target, str):
+        kind = type(target)
+        raise LockUsageError(
+            "UserLock needs a URL, 'memory://', a Quorum, or a blocking client (Redis, "
+            f"RedisCluster or Sentinel.master_for), not {kind.__module__}.{kind.__qualname__}"
+        )
+    elif (url := several_in(target)) and url.kind == "sentinel":
+        return SentinelService.from_url(url, timeout, replicas)
+    elif url:
+        return Cluster.from_url(url, timeout, replicas)
+    else:
+        pool = pool_from(target)
+    return Server(pool.connection_class, pool.connection_kwargs, timeout, replicas)
