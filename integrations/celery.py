@@ -4,6 +4,8 @@ import inspect
 import logging
 import random
 import time
+import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -26,6 +28,7 @@ _LONGEST_DELAY = 60.0
 
 # A job that calls its own task directly sees the worker's request there too.
 _running: ContextVar[tuple[object, ...]] = ContextVar("userlock.tasks", default=())
+_wrappers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stubs only
@@ -39,7 +42,24 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
     requeue_delay: float | str = 1.0
     """Seconds. It doubles each time, up to a minute, and is jittered down to half."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Another base's `__call__` may come first and go straight to `run`, as Flask's does."""
+        super().__init_subclass__(**options)
+        inner: Any = cls.__call__
+        if inner is not UserLockTask.__call__ and inner not in _wrappers:
+
+            def call(self: UserLockTask, *args: Any, **kwargs: Any) -> Any:
+                return self._call_locked(partial(inner, self), args, kwargs)
+
+            _wrappers.add(call)
+            cls.__call__ = call  # type: ignore[method-assign]
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call_locked(super().__call__, args, kwargs)
+
+    def _call_locked(
+        self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         request = self.request
         is_job = not (request.called_directly or request.is_eager or self in _running.get())
         requeues = int((request.headers or {}).get(_HEADER, 0))
@@ -58,7 +78,7 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
                     continue
                 outer = _running.set((*_running.get(), self))
                 try:
-                    return super().__call__(*args, **kwargs)
+                    return call(*args, **kwargs)
                 finally:
                     _running.reset(outer)
 
@@ -70,7 +90,10 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
         if not isinstance(user, str):
             check_arguments(self.locks, user)
             user = partial(user, *args, **kwargs)
-        turn.take(self.locks, rule, user, args, kwargs)
+        # A time limit that struck during the wait would drop the job, and not requeue it.
+        limits = [*(self.request.timelimit or ()), self.soft_time_limit, self.time_limit]
+        within = min([limit / 2 for limit in limits if limit], default=float("inf"))
+        turn.take(self.locks, rule, user, args, kwargs, within=within)
 
     def _user_source(self) -> Any:
         # Celery makes an option a class attribute, and Python would then bind a plain function.

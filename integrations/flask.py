@@ -10,7 +10,7 @@ import flask
 from flask.typing import ResponseReturnValue
 from flask.views import MethodView
 
-from userlock import LockBusy, LockUnavailable, LockUsageError, UserLike, UserLock
+from userlock import LockBusy, LockUnavailable, LockUsageError, UserLike, UserLock, read_only
 from userlock.adapter import Rule, Turn
 
 from ._checks import check_arguments
@@ -25,6 +25,7 @@ _WHOLE_APP = ""
 class FlaskUserLock:
     """Takes the lock of `user()` after every `before_request` hook, just before the view.
 
+    `on_locked()` then drops what those hooks loaded, as `db.session.rollback` does.
     `on_refusal(error)` may give a response in place of the 429 or 503.
     """
 
@@ -33,11 +34,13 @@ class FlaskUserLock:
         locks: UserLock,
         *,
         user: Callable[[], UserLike | None],
+        on_locked: Callable[[], object] | None = None,
         on_refusal: Callable[[Refusal], ResponseReturnValue | None] | None = None,
     ) -> None:
-        check_arguments(locks, user, on_refusal=on_refusal)
+        check_arguments(locks, user, on_locked=on_locked, on_refusal=on_refusal)
         self._locks = locks
         self._user = user
+        self._on_locked = on_locked
         self._on_refusal = on_refusal
 
     def init_app(self, target: flask.Flask | flask.Blueprint) -> None:
@@ -63,6 +66,8 @@ class FlaskUserLock:
                 return response
             status, headers, body = problem_for(refusal)
             return body, status.value, headers
+        if turn.leases and self._on_locked:
+            self._on_locked()
         return None
 
 
@@ -151,6 +156,11 @@ def _rule_for(app: flask.Flask, endpoint: str, method: str) -> Rule:
         return Rule(endpoint, view, read_only=name == "static" and owner.has_static_folder)
     marked = [view_class, view, view_class.dispatch_request]
     if issubclass(view_class, MethodView):
+        # A subclass may add a method that writes, so it inherits no @read_only for all of them.
+        if read_only in view_class.decorators and "decorators" not in vars(view_class):
+            marked.remove(view)
+        if "dispatch_request" not in vars(view_class) and Rule("", marked[-1]).kind == "read-only":
+            marked.pop()
         name = "get" if method == "HEAD" and not hasattr(view_class, "head") else method.lower()
         marked += [getattr(view_class, name)] if hasattr(view_class, name) else []
     return Rule(endpoint, *marked)

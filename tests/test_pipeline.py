@@ -6,7 +6,7 @@ from userlock import LockTimeout, LockUsageError, User, locking, read_only
 from userlock.pipeline import LockBehavior, Pipeline, UnknownCommand
 
 from .support import OTHER, USER, is_free
-from .support.actors import Holder, visit
+from .support.actors import Holder, Task, visit
 
 
 @dataclass
@@ -167,3 +167,31 @@ def test_audit(lock):
         ("Mail", "scoped"),
     ]
     assert pipeline_of(Buy=print).audit() == [("Buy", "unlocked")]
+
+
+def test_markers_count_behind_a_behavior_that_goes_on_later_or_elsewhere(locks, lock):
+    def later(command, call_next):
+        yield call_next(command)
+
+    def elsewhere(command, call_next):
+        return [Task(call_next, command).result()]
+
+    gift = locking(also=lambda command: [command.to])(lambda _: locks.require(OTHER).locked)
+    for behavior in (later, elsewhere):
+        assert list(pipeline_of(behavior, lock, Look=gift).send(Look())) == [True]
+
+
+def test_a_subclass_keeps_further_users_and_no_other_marker(locks, lock):
+    @locking(also=lambda command: [command.to], shared=True)
+    class Gift(Buy):
+        pass
+
+    assert lock(type("Wrapped", (Gift,), {})(), lambda _: locks.require(OTHER).fence)
+
+
+def test_a_command_sent_by_a_handler_raises_its_refusal(locks):
+    lock = LockBehavior(locks, user=lambda c: c.user, on_refusal=lambda *_: "try again")
+    pipeline = pipeline_of(lock, Mail=print)
+    pipeline.handler(Buy)(lambda _: pipeline.send(Mail(user=OTHER)))
+    with Holder(locks, OTHER), pytest.raises(LockTimeout):
+        pipeline.send(Buy())

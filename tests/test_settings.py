@@ -112,6 +112,17 @@ def test_wait_must_be_below_max_hold_except_in_one_call(connect):
         "redis://:hunter2@127.0.0.1?socket_timeout=x",
         "redis://:hunter2@127.0.0.1?no_such_option=1",
         "unix://",
+        "redis+sentinel://:hunter2@127.0.0.1",
+        "redis+sentinel://me:hunter2/x@127.0.0.1/main",
+        "redis+sentinel://me:12/hunter2@127.0.0.1/main",
+        "redis+sentinel://:hunter2@127.0.0.1,/main",
+        "redis+sentinel://:hunter2@127.0.0.1/main/one",
+        "redis+cluster://:hunter2@",
+        "redis+cluster://me:12?hunter2@127.0.0.1",
+        "redis+cluster://127.0.0.1?sentinel_password=hunter2",
+        "redis+quorum://:hunter2@a,b",
+        "redis+quorum://:hunter2@a,b,c?quarantine=soon",
+        "redis+other://:hunter2@a",
     ],
 )
 def test_a_bad_url_is_refused_without_its_password(url):
@@ -121,7 +132,13 @@ def test_a_bad_url_is_refused_without_its_password(url):
 
 
 def test_other_targets_are_refused():
-    for target in (None, b"memory://", redis.asyncio.Redis(), redis.ConnectionPool(), redis.Sentinel([])):
+    for target in (
+        None,
+        b"memory://",
+        redis.asyncio.Redis(),
+        redis.ConnectionPool(),
+        redis.Sentinel([]),
+    ):
         with pytest.raises(LockUsageError, match="UserLock needs"):
             UserLock(target)
 

@@ -39,6 +39,10 @@ class Rule:
                 self._read_only = marker.read_only
                 self._options.update(marker.options)
                 self._also += [each for each in marker.also if each not in self._also]
+        for kind in [each for each in marked if isinstance(each, type)]:
+            # Unlike the other markers, these only add locks, and a subclass would miss them.
+            inherited = [also for base in kind.__mro__[1:] for also in marker_of(base).also]
+            self._also += [each for each in inherited if each not in self._also]
         self._read_only |= read_only
 
     @property

@@ -63,11 +63,7 @@ class Pipeline:
             raise UnknownCommand(
                 f"{kind.__name__} has no handler; add one with @pipeline.handler({kind.__name__})"
             )
-        outer = _sending.set((kind, self._rule(kind)))
-        try:
-            return self._run(0, kind, command)
-        finally:
-            _sending.reset(outer)
+        return self._run(0, kind, self._rule(kind), command)
 
     def audit(self) -> list[tuple[str, str]]:
         """Each command's name, and "locked", "scoped", "read-only" or "unlocked"."""
@@ -81,19 +77,22 @@ class Pipeline:
         handler = self._handlers[kind]
         return Rule(name_of(handler), kind, handler)
 
-    def _run(self, position: int, kind: type, command: object) -> Any:
+    def _run(self, position: int, kind: type, rule: Rule, command: object) -> Any:
         if type(command) is not kind:  # it could need another lock than the one taken
             raise LockUsageError(
                 f"a behavior replaced a {kind.__name__} with a {type(command).__name__}; "
                 "use send() for a command of another class"
             )
-        if position < len(self._behaviors):
-            return self._behaviors[position](command, partial(self._run, position + 1, kind))
-        sending = _sending.set(None)  # the handler may dispatch by other means
+        is_behavior = position < len(self._behaviors)
+        # Set at each step, as a behavior may call the next one later, or in another thread.
+        outer = _sending.set((kind, rule) if is_behavior else None)
         try:
+            if is_behavior:
+                call_next = partial(self._run, position + 1, kind, rule)
+                return self._behaviors[position](command, call_next)
             return self._handlers[kind](command)
         finally:
-            _sending.reset(sending)
+            _sending.reset(outer)
 
 
 class LockBehavior:
@@ -122,7 +121,8 @@ class LockBehavior:
             try:
                 turn.take(self._locks, rule, partial(self._user, command), (command,))
             except (LockBusy, LockUnavailable) as error:
-                if self._on_refusal is None:
+                # A handler that sent this command may be half done, and "try again" would be wrong.
+                if self._on_refusal is None or self._locks.current() is not None:
                     raise
                 return self._on_refusal(command, error)
             result = call_next(command)

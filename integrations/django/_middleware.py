@@ -1,5 +1,6 @@
 """The middleware: it locks just before the view, and releases when the response is closed."""
 
+import logging
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -15,12 +16,17 @@ from .._http import Refusal, problem_for
 from . import _database
 from ._settings import configuration
 from ._system_checks import check_set_up
-from ._views import View, authenticated, rule_for
+from ._views import View, answer_to, authenticated, rule_for
+
+log = logging.getLogger("userlock")
 
 _TURN = "_userlock_turn"
+_UNSEEN = "_userlock_passed_as_anonymous"
 
 # This thread's last turn, which it owns on its way out through other middleware and the body.
-_outgoing: ContextVar[weakref.ref[Turn] | None] = ContextVar("userlock.outgoing", default=None)
+_outgoing: ContextVar[weakref.WeakMethod[Callable[[], None]] | None] = ContextVar(
+    "userlock.outgoing", default=None
+)
 
 
 class UserLockMiddleware:
@@ -34,8 +40,8 @@ class UserLockMiddleware:
             raise ImproperlyConfigured("\n".join(map(str, errors)))
 
     def __call__(self, request: HttpRequest) -> HttpResponseBase:
-        if (reference := _outgoing.get()) and (unclosed := reference()):
-            unclosed.suspend()
+        if (reference := _outgoing.get()) and (let_go := reference()):
+            let_go()
         _outgoing.set(None)
 
         turn = vars(request)[_TURN] = Turn()
@@ -43,7 +49,9 @@ class UserLockMiddleware:
         try:
             _end_on_close(request, turn)
             response = self._get_response(request)
-            _outgoing.set(weakref.ref(turn))
+            # A server that fails to send a response may never close it. A stream may still be read.
+            _outgoing.set(weakref.WeakMethod(turn.suspend if response.streaming else turn.end))
+            _report_if_missed(request)
         except BaseException:
             turn.end()
             raise
@@ -69,6 +77,11 @@ class UserLockMiddleware:
             )
         except (LockBusy, LockUnavailable) as refusal:
             return _refuse(request, refusal)
+        except Exception as error:
+            if (answer := answer_to(error)) is None:
+                raise
+            return answer
+        vars(request)[_UNSEEN] = not turn.leases and not is_read_only and seen_as is request
         if turn.leases:
             _database.watched.set(_database.watched.get() + turn.leases)
             _database.watch_commits()
@@ -87,6 +100,17 @@ def _end_on_close(request: HttpRequest, turn: Turn) -> None:
             turn.end()
 
     vars(request)["close"] = close_and_end
+
+
+def _report_if_missed(request: HttpRequest) -> None:
+    """REST framework leaves `auth` on a request that it has authenticated."""
+    was_hidden = vars(request).get(_UNSEEN) and "auth" in vars(request)
+    if was_hidden and getattr(getattr(request, "user", None), "is_authenticated", False):
+        log.error(
+            "%r ran without its user's lock: a plain function hides a REST framework view. "
+            "Route to the view itself, or use functools.wraps",
+            request.path,
+        )
 
 
 def _refuse(request: HttpRequest, refusal: Refusal) -> HttpResponseBase:

@@ -6,11 +6,21 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from django.core.exceptions import PermissionDenied
-from django.http import Http404, HttpRequest
+from django.http import Http404, HttpRequest, HttpResponseBase, JsonResponse
 
 from userlock.adapter import Rule
 
 View: TypeAlias = Callable[..., Any]
+
+# REST framework's generic handlers only call these, which are the ones that people override.
+_PASSES_TO = {
+    "get": ("list", "retrieve"),
+    "post": ("create",),
+    "put": ("update",),
+    "patch": ("update", "partial_update"),
+    "partial_update": ("update",),
+    "delete": ("destroy",),
+}
 
 
 def class_of(view: View) -> Any:
@@ -40,7 +50,15 @@ def rule_for(view: View, method: str) -> Rule:
         return Rule(view_class.__name__, view_class, view)
     name = getattr(handler, "__name__", method.lower())
     label = name if name == view_class.__name__ else f"{view_class.__name__}.{name}"
-    return Rule(label, view_class, view, handler)
+    marked = [view_class, view, handler]
+    # as_view() copies dispatch's marker, also for a subclass that adds a method which writes.
+    if "dispatch" not in vars(view_class) and Rule("", view_class.dispatch).kind == "read-only":
+        marked.remove(view)
+    if getattr(handler, "__module__", "") in ("rest_framework.generics", "rest_framework.mixins"):
+        marked += [
+            getattr(view_class, n) for n in _PASSES_TO.get(name, ()) if hasattr(view_class, n)
+        ]
+    return Rule(label, *marked)
 
 
 def authenticated(request: HttpRequest, view: View, args: Any, kwargs: Any) -> Any:
@@ -70,6 +88,15 @@ def authenticated(request: HttpRequest, view: View, args: Any, kwargs: Any) -> A
             vars(request).pop(name, None)
         vars(request).update(before)
     return api_request
+
+
+def answer_to(error: Exception) -> HttpResponseBase | None:
+    """REST framework's status for its own error, such as `also=` meeting malformed JSON."""
+    views = sys.modules.get("rest_framework.views")
+    if views is None or not isinstance(error, views.exceptions.APIException):
+        return None
+    detail = error.detail if isinstance(error.detail, list | dict) else {"detail": error.detail}
+    return JsonResponse(detail, status=error.status_code, safe=False)
 
 
 def _keep_body_for_the_view(api_request: Any, request: HttpRequest) -> None:

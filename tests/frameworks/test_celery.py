@@ -1,6 +1,7 @@
 import json
 from functools import partial
 
+import celery
 import pytest
 from celery import Celery
 from celery.app.trace import build_tracer
@@ -130,3 +131,25 @@ def test_mistakes_are_named(task, options, message):
 
     with pytest.raises(LockUsageError, match=message):
         buy(USER, nobody=None)
+
+
+def test_another_bases_call_runs_inside_the_lock(task, locks):
+    class StraightToRun(celery.Task):
+        def __call__(self, *arguments):
+            return self.run(*arguments)
+
+    @task(base=type("Both", (StraightToRun, UserLockTask), {}), user="buyer")
+    def buy(buyer):
+        return locks.require(USER).locked
+
+    assert buy(USER) and buy.delay(USER).get()
+
+
+def test_the_wait_ends_before_the_time_limit(task, locks):
+    @task(user="buyer", soft_time_limit=0.1)
+    @locking(wait=600)
+    def buy(buyer):
+        pass
+
+    with Holder(locks), pytest.raises(LockTimeout):
+        Task(buy, USER).result()

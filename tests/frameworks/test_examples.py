@@ -59,6 +59,8 @@ def test_the_shops_sell_one_sword(gunicorn, shop):
 
 def test_the_manual(server, tmp_path):
     # In a process of its own, as Django can be configured only once.
-    script = "\n".join(examples_in(FRAMEWORKS, server.url))
+    script = "\n".join(
+        ["MIDDLEWARE, INSTALLED_APPS = [], []", *examples_in(FRAMEWORKS, server.url)]
+    )
     (tmp_path / "manual.py").write_text(script)
     subprocess.run([sys.executable, "manual.py"], cwd=tmp_path, check=True, timeout=PATIENCE)

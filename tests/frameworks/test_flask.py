@@ -212,3 +212,24 @@ def test_a_request_dispatched_by_hand(app, locks):
 def test_a_second_lock_for_one_app_is_refused(app, locks):
     with pytest.raises(LockUsageError, match="has a FlaskUserLock already"):
         FlaskUserLock(locks, user=lambda: OTHER).init_app(app)
+
+
+def test_on_locked_drops_a_row_that_was_loaded_before_the_lock(locks):
+    app, rows = Flask(__name__), {"gold": 100}
+    app.before_request(lambda: g.__dict__.update(session=dict(rows)))
+    app.before_request(lambda: rows.update(gold=0))  # the request before this one commits
+    FlaskUserLock(locks, user=lambda: USER, on_locked=lambda: g.session.update(rows)).init_app(app)
+    route(app, lambda: g.session)
+    assert app.test_client().get("/").json == {"gold": 0}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"decorators": [read_only]}, {"dispatch_request": read_only(lambda self: "ok")}],
+    ids=["decorators", "dispatch_request"],
+)
+def test_a_subclass_inherits_no_read_only_for_all_methods(app, body):
+    base = type("Base", (MethodView,), {"get": lambda self: "ok", **body})
+    app.add_url_rule("/base", view_func=base.as_view("base"))
+    app.add_url_rule("/sub", view_func=type("Sub", (base,), {"post": base.get}).as_view("sub"))
+    assert {("GET /base", "read-only"), ("POST /sub", "locked")} <= set(audit(app))

@@ -1,80 +1,26 @@
-import io
-from contextlib import ExitStack
 from itertools import cycle
-from types import ModuleType
 
 import pytest
 
-from .django_project import MIDDLEWARE
+from ..django_project import MIDDLEWARE
 
 # isort: split
 from bank.models import Player
 from django.core.checks import run_checks
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import call_command
+from django.core.handlers.wsgi import WSGIHandler
 from django.core.wsgi import get_wsgi_application
 from django.db import connection, transaction
 from django.http import HttpResponse, StreamingHttpResponse
-from django.test import Client, override_settings
-from django.urls import include, path
-from django.views import View
-from rest_framework.authtoken.models import Token
-from rest_framework.decorators import action, api_view, parser_classes
-from rest_framework.parsers import BaseParser, MultiPartParser
-from rest_framework.response import Response
-from rest_framework.routers import SimpleRouter
-from rest_framework.viewsets import ViewSet
+from django.test import Client, RequestFactory, override_settings
 
-from userlock import LockLost, LockTimeout, locking, read_only
-from userlock.integrations.django import audit, get_locks
+from userlock import LockLost, LockTimeout
+from userlock.integrations.django import get_locks
 
-from ..support import OTHER, is_free, until, until_queued
-from ..support.actors import Holder, Task, visit
-from .conftest import CREDITS, WORKERS, at_once, fetch
-
-TOKEN = {"Authorization": "Token secret"}
-
-
-@pytest.fixture(autouse=True)
-def player(tmp_path):
-    connection.settings_dict["NAME"] = tmp_path / "bank.db"
-    connection.cursor().execute("PRAGMA journal_mode = WAL")
-    connection.cursor().execute("PRAGMA synchronous = OFF")
-    call_command("migrate", run_syncdb=True, verbosity=0)
-    player = Player.objects.create(pk=1024, username="player")
-    Token.objects.create(user=player, key="secret")
-    yield player
-    connection.close()
-
-
-@pytest.fixture
-def configure(server):
-    with ExitStack() as stack:
-
-        def configure(*patterns, middleware=MIDDLEWARE, **settings):
-            urls = ModuleType("urls")
-            urls.urlpatterns = [path("", each) if callable(each) else each for each in patterns]
-            settings = {"URL": server.url, "REGION": "KR", "WAIT": 0, **settings}
-            stack.enter_context(
-                override_settings(ROOT_URLCONF=urls, MIDDLEWARE=middleware, USERLOCK=settings)
-            )
-
-        yield configure
-
-
-@pytest.fixture
-def client(player):
-    client = Client(enforce_csrf_checks=True)
-    client.force_login(player)
-    return client
-
-
-def gold():
-    return Player.objects.get().gold
-
-
-def ok(request, **arguments):
-    return HttpResponse()
+from ...support import OTHER, is_free, until, until_queued
+from ...support.actors import Holder, Task, visit
+from ..conftest import CREDITS, WORKERS, at_once, fetch
+from .conftest import TOKEN, gold, ok
 
 
 @pytest.mark.parametrize("worker", WORKERS)
@@ -162,35 +108,6 @@ def test_a_lost_lease_rolls_the_transaction_back(configure, client):
     assert gold() == 1
 
 
-def test_a_request_that_fails_authentication_takes_no_lock(configure, locks, client):
-    configure(api_view(["POST"])(ok))
-    with Holder(locks):
-        assert Client().post("/", headers={"Authorization": "Token wrong"}).status_code == 403
-        assert Client().post("/").status_code == 403
-        assert "CSRF" in client.post("/").json()["detail"]
-        assert Client().post("/", headers=TOKEN).status_code == 429
-    assert Client(enforce_csrf_checks=True).post("/", headers=TOKEN).status_code == 200
-
-
-@pytest.mark.parametrize("kind", ["application/x-recipient", "multipart"])
-def test_also_may_read_the_body_and_the_view_still_gets_it(configure, locks, kind):
-    class RecipientParser(BaseParser):
-        media_type = "application/x-recipient"
-
-        def parse(self, stream, media_type, context):
-            return {"to": stream.read().decode()}
-
-    @api_view(["POST"])
-    @parser_classes([RecipientParser, MultiPartParser])
-    @locking(also=lambda request: [request.data["to"]])
-    def gift(request):
-        return Response(get_locks().require(request.data["to"]).user.id)
-
-    configure(gift)
-    body = {"data": {"to": 2048}} if kind == "multipart" else {"data": "2048", "content_type": kind}
-    assert Client().post("/", headers=TOKEN, **body).json() == "2048"
-
-
 def test_only_its_own_refusal_is_a_429(configure, client, locks):
     configure(lambda request: visit(get_locks(), OTHER))
     with Holder(locks, OTHER):
@@ -211,59 +128,6 @@ def test_the_refusal_can_be_replaced(configure, client, own_server):
     assert client.get("/?own").content == b"LockUnavailable"
     assert client.get("/").status_code == 503
     assert Client().get("/").status_code == 200  # anonymous
-
-
-def test_markers_and_their_audit(configure, locks):
-    @read_only
-    class Mail(View):
-        get = staticmethod(ok)
-
-    class Inherits(Mail):
-        pass
-
-    class Items(ViewSet):
-        @read_only
-        def list(self, request):
-            return Response()
-
-        def create(self, request):
-            return Response()
-
-        @action(methods=["post"], detail=True)
-        @locking(resources={"bag"})
-        def drop(self, request, pk):
-            return Response()
-
-    router = SimpleRouter(use_regex_path=False)
-    router.register("items", Items, basename="items")
-    configure(
-        path("api/", include(router.urls)),
-        path("inherits", Inherits.as_view()),
-        path("mail", Mail.as_view()),
-        path("above", read_only(api_view()(ok))),
-        path("plain", ok),
-    )
-    expected = [
-        ("* /plain", "locked"),
-        ("GET /above", "read-only"),
-        ("GET /api/items/", "read-only"),
-        ("GET /inherits", "locked"),
-        ("GET /mail", "read-only"),
-        ("POST /api/items/", "locked"),
-        ("POST /api/items/<str:pk>/drop/", "scoped"),
-    ]
-    assert audit() == expected
-    call_command("userlock_audit", stdout=(printed := io.StringIO()))
-    assert printed.getvalue().splitlines() == [f"{kind:<10} {name}" for name, kind in expected]
-
-    client = Client(headers=TOKEN)
-    with Holder(locks, resources={"mail"}):
-        responses = [client.head("/api/items/"), client.post("/api/items/1/drop/")]
-        assert [each.status_code for each in responses] == [200, 200]
-        assert client.post("/api/items/").status_code == 429
-
-    configure(ok, middleware=MIDDLEWARE[:-1])
-    assert audit() == [("* /", "unlocked")]
 
 
 @pytest.mark.parametrize(
@@ -291,3 +155,14 @@ def test_warnings(configure):
     with override_settings(INSTALLED_APPS=[]):
         found = {each.id for each in run_checks(tags=["userlock"])}
     assert found == {"userlock.W001", "userlock.W002"}
+
+
+def test_a_response_that_is_never_closed_ends_with_the_next_request(configure, client, locks):
+    configure(ok)
+    request = RequestFactory().get("/", headers=TOKEN)
+    request.COOKIES["sessionid"] = client.session.session_key
+    handler = WSGIHandler()
+    unclosed = handler.get_response(request)
+    assert not is_free(locks)
+    handler.get_response(RequestFactory().get("/"))
+    assert is_free(locks), unclosed
