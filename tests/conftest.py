@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from userlock import UserLock
+from userlock import UserLock, _log
 from userlock._local import table
 from userlock._runtime import native
 from userlock._stores import memory
@@ -47,6 +47,11 @@ def count_threads(monkeypatch):
     start = native._start_new_thread
     _started.clear()
     monkeypatch.setattr(native, "_start_new_thread", lambda *call: _started.add(start(*call)))
+
+
+@pytest.fixture(autouse=True)
+def log_afresh():
+    _log._last_logged.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from userlock import UserLock
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/frameworks runs this one
+TESTING = ROOT / "docs" / "testing.md"  # and test_testing.py this one
 
 
 def examples_in(page, url="memory://"):
@@ -20,7 +21,9 @@ def examples_in(page, url="memory://"):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p != FRAMEWORKS and examples_in(p)], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if p not in (FRAMEWORKS, TESTING) and examples_in(p)],
+    ids=lambda page: page.name,
 )
 def test_examples(page, url):
     names = {"__name__": "example"}

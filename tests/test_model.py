@@ -28,7 +28,7 @@ class RedisWorld:
     def __init__(self, server):
         self.client = server.client
         self.client.flushall()
-        self.store = backend_for(server.url, timeout=20, replicas=0, lease=15).open()
+        self.store = backend_for(server.url, timeout=20, replicas=0).open(print)
         self.store._wakeups.close()  # nobody sleeps here
 
     def advance(self, seconds):

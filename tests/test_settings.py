@@ -118,6 +118,8 @@ def test_wait_must_be_below_max_hold_except_in_one_call(connect):
         "redis+sentinel://:hunter2@127.0.0.1,/main",
         "redis+sentinel://:hunter2@127.0.0.1/main/one",
         "redis+cluster://:hunter2@",
+        "redis+cluster://:hunter2@a,:hunter2@b",
+        "redis+sentinel://a:/main",
         "redis+cluster://me:12?hunter2@127.0.0.1",
         "redis+cluster://127.0.0.1?sentinel_password=hunter2",
         "redis+quorum://:hunter2@a,b",

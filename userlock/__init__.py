@@ -12,6 +12,7 @@ from ._errors import (
     UserLockError,
     WouldDeadlock,
 )
+from ._events import Event, EventKind
 from ._lease import Lease
 from ._lock import UserLock
 from ._markers import locking, read_only
@@ -24,6 +25,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "Decision",
+    "Event",
+    "EventKind",
     "Lease",
     "LockBusy",
     "LockLost",

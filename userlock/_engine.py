@@ -5,18 +5,26 @@ from time import monotonic
 
 from tenacity import RetryCallState
 
+from ._events import Listener, Reporter
 from ._hold import TAKEN, Hold
 from ._keeper import Keeper
 from ._stores import Backend
-from ._stores.base import bells
+from ._stores.base import Store, bells, ring_all_bells
 
 RetryWait = Callable[[RetryCallState], float]
 
 
 class Engine:
-    def __init__(self, backend: Backend, timeout: float, retry_wait: RetryWait | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        timeout: float,
+        retry_wait: RetryWait | None,
+        listeners: tuple[Listener, ...],
+    ) -> None:
         self.address = backend.address
-        self.store = backend.open()
+        self.reporter = Reporter(listeners)
+        self.store = backend.open(self.reporter.note_breaker)
         self._timeout = timeout
         self._keepers: dict[str, Keeper] = {}
         self.retry_wait = retry_wait
@@ -26,7 +34,8 @@ class Engine:
         """Each shard has its own, so that a frozen one delays no other's renewals."""
         shard = hold.request.shard
         if (keeper := self._keepers.get(shard)) is None:
-            keeper = self._keepers.setdefault(shard, Keeper(self.store, self._timeout))
+            spare = Keeper(lambda: self.store, self.reporter, self._timeout)
+            keeper = self._keepers.setdefault(shard, spare)
             if self.closed:
                 keeper.close()
         return keeper
@@ -46,17 +55,24 @@ class Engine:
             elif not found and hold.began and monotonic() < hold.valid_until:
                 hold.lose(TAKEN)
         for hold in holds:
-            hold.report_loss()
+            hold.report_end()
 
     def abandon(self, hold: Hold) -> None:
         """Release an ended hold in the background. This never blocks."""
         bells.get().pop(hold.request.token, None)
         self.keeper_of(hold).give_up(hold)
 
+    def swap_store(self, store: Store) -> None:
+        """For a test's outage: waiters and keepers go on with `store` at once."""
+        self.store = store
+        ring_all_bells()
+        for keeper in self._keepers.copy().values():
+            keeper.retry_now()
+
     def close(self) -> None:
         self.closed = True
-        for bell in bells.get().copy().values():
-            bell.ring()
+        ring_all_bells()
         for keeper in self._keepers.copy().values():
             keeper.close()
         self.store.close()
+        self.reporter.close(3 * self._timeout)

@@ -3,6 +3,9 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from ._stores.base import Contender
     from ._user import User
 
 
@@ -27,6 +30,9 @@ class UserLockError(Exception):
 
 class LockBusy(UserLockError):
     """This block did not run, because the user is busy. Try again later."""
+
+    holders: "Sequence[Contender]" = ()
+    """Who was in the way, as `inspect` has them."""
 
 
 class LockTimeout(LockBusy):

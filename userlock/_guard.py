@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from ._block import Block
 from ._errors import LockUsageError
@@ -14,10 +14,15 @@ from ._markers import ATTRIBUTE, UNMARKED, Marker, listed_users, marker_of
 from ._user import MAX_NAME_LENGTH
 
 Handler: TypeAlias = Callable[..., Any]
-Planner: TypeAlias = Callable[[Sequence[object], Mapping[str, Any]], Block[Any]]
-"""From a call's users (none when anonymous) and checked options, to its block."""
 
 _CONTEXT_MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
+
+
+class Planner(Protocol):
+    def _plan(self, users: Sequence[object], options: Mapping[str, Any]) -> Block[Any]:
+        """From a call's users (none when anonymous) and checked options, to its block."""
+
+    def _note_read_only(self, label: str) -> None: ...
 
 
 def guarded(handler: Any, planner: Planner, user: Handler | str | None, own: Marker) -> Any:
@@ -114,13 +119,14 @@ class _Guard:
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block[Any] | None:
         marker = marker_of(self.wrapper)  # read on each call: it may stand above the guard
         if marker.read_only or self._user is None:
+            self._planner._note_read_only(self._own.options.get("label", self._label))
             return None
         users = [self._read(self._user, args, kwargs)]
         for also in self._own.also + marker.also:
             users += listed_users(self._read(also, args, kwargs))
         anonymous = len(users) == 1 and users[0] is None
         options = {"label": self._label, **self._own.options, **marker.options}
-        return self._planner([] if anonymous else users, options)
+        return self._planner._plan([] if anonymous else users, options)
 
     def _read(self, source: Handler | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if not isinstance(source, str):

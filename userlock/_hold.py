@@ -1,6 +1,5 @@
 """One acquisition of one user: how long it may be counted on, and how it is lost."""
 
-import logging
 import sys
 import traceback
 from collections.abc import Hashable
@@ -8,15 +7,15 @@ from math import inf
 from time import monotonic
 from typing import TypeVar
 
-from ._errors import UserLockError
+from ._errors import LockLost, UserLockError
+from ._events import Event, EventKind, Reporter
+from ._log import log
 from ._options import Options
 from ._runtime import native
 from ._runtime.process import process_id
 from ._scope import Scope
 from ._stores.base import Request
 from ._user import User
-
-log = logging.getLogger("userlock")
 
 E = TypeVar("E", bound=UserLockError)
 
@@ -32,12 +31,14 @@ class Hold:
     """Shared by the nested blocks that re-enter it, and ended by the last of them."""
 
     __slots__ = (
-        "_greenlet", "_loss", "_mutex", "_process", "_reported", "_thread", "_valid_until",
-        "began", "cap", "degraded", "due", "ended", "levels", "listed", "name", "options",
-        "request", "user",
+        "_announced", "_greenlet", "_left_at", "_loss", "_mutex", "_process", "_reported",
+        "_reporter", "_thread", "_valid_until", "began", "began_at", "cap", "degraded", "due",
+        "ended", "levels", "listed", "name", "options", "request", "user", "waited",
     )  # fmt: skip
 
-    def __init__(self, address: Hashable, key: str, user: User, options: Options) -> None:
+    def __init__(
+        self, address: Hashable, key: str, user: User, options: Options, reporter: Reporter
+    ) -> None:
         self.name = (address, key)
         self.user = user
         self.options = options
@@ -53,6 +54,10 @@ class Hold:
         self.listed = False  # the process's table or the keeper may know of it
         self.began = False
         self.ended = False
+        self.waited = self.began_at = 0.0
+        self._left_at = inf
+        self._reporter = reporter
+        self._announced = False
         self.cap = inf  # when max_hold runs out
         self.due = inf  # when the keeper should next look at it
         self._valid_until = inf
@@ -74,7 +79,7 @@ class Hold:
 
     def begin(self, asked_at: float, *, capped: bool) -> None:
         """Start the clocks, from before the store was asked."""
-        self.began = True
+        self.began, self.began_at = True, monotonic()
         if capped:
             self.cap = asked_at + self.options.max_hold
         if self.degraded:
@@ -82,9 +87,9 @@ class Hold:
         else:
             self._count_on(asked_at, self.request.lease)
 
-    def start_cap(self) -> None:
-        """Start max_hold now, for a user that was held while its block waited for others."""
-        self.cap = monotonic() + self.options.max_hold
+    def start_cap(self, delay: float = 0.0) -> None:
+        """Start max_hold, for a user that was held while its block waited for something else."""
+        self.cap = monotonic() + delay + self.options.max_hold
         self.due = min(self.due, self.cap)
 
     def extend(self, asked_at: float, seconds: float) -> None:
@@ -120,9 +125,27 @@ class Hold:
             self.loss()
             self.levels.discard(level)
             self.ended = not self.levels
+            if self.ended:
+                self._left_at = min(self._left_at, monotonic())
+
+    def report_start(self, outage: BaseException | None) -> None:
+        self._announced = True
+        kind = EventKind.FAILED_OPEN if self.degraded else EventKind.ACQUIRED
+        cause = outage if self.degraded else None
+        self._reporter.emit(Event(kind, self.user, self.options.label, self.waited, cause=cause))
+
+    def report_end(self) -> None:
+        """Safe to repeat."""
+        self.report_loss()
+        was_announced, self._announced = self._announced, False
+        if was_announced:
+            self._emit(EventKind.RELEASED)
+
+    def has_news(self) -> bool:
+        return self._announced or bool(self._loss and not self._reported)
 
     def report_loss(self) -> None:
-        """Log a loss once, from whichever thread gets here first."""
+        """Report a loss once, from whichever thread gets here first."""
         if self.inherited:
             return
         with self._mutex:
@@ -136,11 +159,23 @@ class Hold:
             self._loss,
             "" if self.ended else f". It runs on unprotected, and stands at:\n{self._stack()}",
         )
+        self._emit(EventKind.LOST, self.lost_error())
+
+    def lost_error(self) -> LockLost:
+        return self.error(
+            LockLost,
+            f"the lock on {self.request.key!r} is lost, as {self.loss()}; another request may be "
+            "running, so roll back",
+        )
 
     def error(self, kind: type[E], message: str, waited: float | None = None) -> E:
         return kind(
             message, user=self.user, key=self.request.key, label=self.options.label, waited=waited
         )
+
+    def _emit(self, kind: EventKind, cause: BaseException | None = None) -> None:
+        held = min(self._left_at, monotonic()) - self.began_at
+        self._reporter.emit(Event(kind, self.user, self.options.label, self.waited, held, cause))
 
     def _count_on(self, asked_at: float, seconds: float) -> None:
         seconds = min(seconds, self.request.good_for)

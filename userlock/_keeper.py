@@ -4,11 +4,12 @@ It runs on a native thread with a connection of its own, so a blocked gevent hub
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
 from time import monotonic
 from typing import TypeVar
 
+from ._events import Reporter
 from ._hold import TAKEN, Hold
 from ._local import table
 from ._runtime.worker import Worker, wait_until
@@ -24,9 +25,13 @@ GIVE_UP_PATIENCE = 120.0  # a frozen server runs the acquires in its buffers whe
 class Keeper:
     """Callers reach it through single dict and deque operations, so no interrupt can jam it."""
 
-    def __init__(self, store: Store, timeout: float) -> None:
+    def __init__(
+        self, callers_store: Callable[[], Store], reporter: Reporter, timeout: float
+    ) -> None:
         self._timeout = timeout
-        self._callers_store = store
+        self._reporter = reporter
+        self._callers_store = callers_store
+        self._twinned: Store | None = None
         self._own_store: Store | None = None
         self._holds: dict[Hold, None] = {}
         self._handed_over: deque[Hold] = deque()
@@ -36,9 +41,6 @@ class Keeper:
         self._worker = Worker(
             self._step, on_thread_end=self._disconnect, on_process_exit=self._drain
         )
-        # A slow log handler must not delay a renewal.
-        self._unreported: deque[Hold] = deque()
-        self._reporter = Worker(self._report_losses)
 
     def keep(self, hold: Hold) -> None:
         self._holds[hold] = None
@@ -57,11 +59,14 @@ class Keeper:
             self._handed_over.append(hold)
             self._worker.wake()
 
+    def retry_now(self) -> None:
+        self._next_release = 0.0
+        self._worker.wake()
+
     def close(self) -> None:
         """Stop renewing, and try once more for what is owed."""
         self._closed = True
         self._worker.stop(patience=3 * self._timeout)
-        self._reporter.stop(patience=3 * self._timeout)
 
     def _drain(self) -> None:
         """After a KeyboardInterrupt, the process could be gone before its lock is given up."""
@@ -86,7 +91,8 @@ class Keeper:
             hold = self._handed_over[0]
             if hold.ended:
                 self.forget(hold)
-                self._report_if_lost(hold)
+                if hold.has_news():
+                    self._reporter.later(hold.report_end)
             if hold.request.needs_release:
                 self._owed[hold.request] = monotonic() + max(GIVE_UP_PATIENCE, hold.request.lease)
                 self._next_release = 0.0
@@ -141,18 +147,15 @@ class Keeper:
     def _report_if_lost(self, hold: Hold) -> bool:
         if not hold.loss():
             return False
-        self._unreported.append(hold)
-        self._reporter.wake()
+        self._reporter.later(hold.report_loss)
         return True
-
-    def _report_losses(self) -> None:
-        while self._unreported:
-            self._unreported.popleft().report_loss()
 
     def _store(self) -> Store:
         # Opened here: a gevent socket works only in the thread that made it.
-        if self._own_store is None:
-            self._own_store = self._callers_store.twin()
+        if self._own_store is None or self._twinned is not self._callers_store():
+            self._disconnect()
+            self._twinned = self._callers_store()
+            self._own_store = self._twinned.twin()
         return self._own_store
 
     def _disconnect(self) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 
 from ._engine import Engine
-from ._errors import LockLost
 from ._hold import Hold
 from ._runtime.blocking import Reentered, may_block
 from ._user import User
@@ -64,11 +63,7 @@ class Lease:
     def check(self) -> None:
         """Raise `LockLost` if the lease is lost. Call it just before a commit."""
         if (hold := self._hold) and self.lost:
-            raise hold.error(
-                LockLost,
-                f"the lock on {hold.request.key!r} is lost, as {hold.loss()}; another request "
-                "may be running, so roll back",
-            )
+            raise hold.lost_error()
 
     def release(self) -> None:
         """End this block's hold early. Safe to repeat, and never raises for Redis's sake."""

@@ -32,6 +32,12 @@ class LocalTable:
             holds[hold] = True
             return True
 
+    def running(self, name: Hashable) -> list[Hold]:
+        """A user's holds that are inside their blocks."""
+        with unheld(self._mutex):
+            holds = self._users.get(name, {})
+            return [hold for hold, entered in holds.items() if entered and not hold.ended]
+
     def waiters_ahead_of(self, hold: Hold) -> int:
         with unheld(self._mutex):
             holds = self._users[hold.name]

@@ -1,7 +1,7 @@
 """`UserLock`, the front door."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from math import inf
@@ -14,6 +14,7 @@ from . import _ownership
 from ._block import ANONYMOUS, Block
 from ._engine import Engine, RetryWait
 from ._errors import LockUnavailable, LockUsageError
+from ._events import Event, EventKind, Listener, check_listeners
 from ._guard import guarded, label_from
 from ._lease import Lease
 from ._markers import Also, check_source, new_marker
@@ -40,7 +41,7 @@ MAX_USERS = 100
 class UserLock:
     """Runs each user's blocks one at a time, across every process that shares `redis`.
 
-    Building one opens no connection and starts no thread. docs/guide.md explains the settings.
+    Building one opens no connection and starts no thread. docs/reference.md explains the settings.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class UserLock:
         redis_timeout: Seconds = 1,
         retry_wait: RetryWait | None = None,
         replicas: int | str = 0,
+        on_event: Listener | Iterable[Listener] | None = (),
     ) -> None:
         given = {
             "lease": lease,
@@ -82,14 +84,15 @@ class UserLock:
                     "retry_wait must be a strategy such as wait_fixed(0.1), not a class"
                 )
         timeout = check_seconds("redis_timeout", redis_timeout)
+        self._listeners = check_listeners(on_event)
         self._identify = identify
         self._region = None if region is None else region_text(region)
         self._prefix = prefix_text(prefix)
-        self._backend = backend_for(
-            redis, timeout, check_count("replicas", replicas), self._defaults.lease
-        )
+        self._backend = backend_for(redis, timeout, check_count("replicas", replicas))
         self._namespace = (self._backend.address, self._prefix)
-        self._engines = PerProcess(partial(Engine, self._backend, timeout, retry_wait))
+        self._engines = PerProcess(
+            partial(Engine, self._backend, timeout, retry_wait, self._listeners)
+        )
         self._closed = False
 
     def hold(
@@ -155,7 +158,7 @@ class UserLock:
         check_source("user", user)
         if user is None and (identify := self._identify) is not None:
             user = lambda *_, **__: identify()  # noqa: E731
-        decorate = partial(guarded, planner=self._plan, user=user, own=new_marker(also, options))
+        decorate = partial(guarded, planner=self, user=user, own=new_marker(also, options))
         return decorate if handler is None else decorate(handler)
 
     def current(self) -> Lease | None:
@@ -218,6 +221,10 @@ class UserLock:
     def _options_for_caller(self, given: HoldOptions) -> Options:
         label = label_from(sys._getframe(2).f_code.co_qualname)
         return self._defaults._replace(**{"label": label, **check_options(given)})
+
+    def _note_read_only(self, label: str) -> None:
+        if self._listeners:
+            self._engines.get().reporter.emit(Event(EventKind.READ_ONLY, label=label))
 
     def _plan(
         self, users: Sequence[object], options: Mapping[str, Any], within: float = inf

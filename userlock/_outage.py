@@ -1,14 +1,12 @@
 """The policy for when Redis is down."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
+from ._log import log_sparingly
 from ._user import User
-
-log = logging.getLogger("userlock")
 
 
 class Decision(Enum):
@@ -41,9 +39,11 @@ def decide(policy: Policy, outage: Outage) -> Decision:
     try:
         decision: object = policy(outage)
     except Exception:
-        log.exception("the on_unavailable hook raised; failing closed")
+        log_sparingly("the on_unavailable hook raised; failing closed", exc_info=True)
         return Decision.FAIL_CLOSED
     if not isinstance(decision, Decision):
-        log.error("the on_unavailable hook returned %r, not a Decision; failing closed", decision)
+        log_sparingly(
+            "the on_unavailable hook returned %r, not a Decision; failing closed", decision
+        )
         return Decision.FAIL_CLOSED
     return decision

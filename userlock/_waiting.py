@@ -1,5 +1,6 @@
 """Getting one hold: the tries, the sleeps between them, and the outage policy."""
 
+from collections.abc import Sequence
 from math import inf
 from time import monotonic
 from typing import NamedTuple
@@ -7,11 +8,19 @@ from typing import NamedTuple
 from tenacity import RetryCallState, Retrying, wait_random_exponential
 
 from ._engine import Engine
-from ._errors import LockTimeout, LockUnavailable, LockUsageError, QueueFull, WouldDeadlock
+from ._errors import (
+    LockBusy,
+    LockTimeout,
+    LockUnavailable,
+    LockUsageError,
+    QueueFull,
+    WouldDeadlock,
+)
 from ._hold import Hold, margin
 from ._local import table
 from ._outage import Decision, Outage, decide
-from ._stores.base import KEEP_ALIVE, POLL, StoreDown, StoreError, Unconfirmed, bells
+from ._refusals import busy_error
+from ._stores.base import KEEP_ALIVE, POLL, Contender, StoreDown, StoreError, Unconfirmed, bells
 
 SHORTEST_SLEEP = 0.001
 _after_errors = wait_random_exponential(multiplier=POLL, max=KEEP_ALIVE)
@@ -39,6 +48,7 @@ class Wait:
         self._capped = capped
         self._is_last_try = False
         self._held_elsewhere = False
+        self._holders: Sequence[Contender] = ()
         self._failed_open: StoreDown | None = None
 
     def run(self, outage: StoreDown | None) -> StoreDown | None:
@@ -107,6 +117,7 @@ class Wait:
             if busy or monotonic() - asked_at < request.good_for / 3:
                 break
         self._held_elsewhere = busy is not None and busy.held_elsewhere
+        self._holders = busy.holders if busy else ()
         if busy:
             if busy.queue_full:
                 raise self._queue_full()
@@ -167,11 +178,10 @@ class Wait:
 
     def _blocked(self, recheck: float, will_wake: bool = True) -> _NotYet:
         if not self._in_order:
-            raise self._hold.error(
+            raise self._refusal(
                 WouldDeadlock,
-                f"{self._hold.request.key!r} is busy, and waiting for it while holding a key that "
-                "sorts after it could deadlock; take both users at once with hold_all() or also=",
-                self._waited(),
+                "is busy, and waiting while holding a key that sorts after it could deadlock",
+                "take both users at once with hold_all() or also=",
             )
         return _NotYet(recheck, will_wake)
 
@@ -185,17 +195,16 @@ class Wait:
     def _give_up(self, state: RetryCallState) -> None:
         if failure := _result_of(state).failure:
             raise self._unavailable(failure)
-        waited = self._waited()
-        message = f"{self._hold.request.key!r} was still busy after {waited:.3f} s; try again later"
-        raise self._hold.error(LockTimeout, message, waited)
+        raise self._refusal(LockTimeout, f"was still busy after {self._waited():.3f} s")
 
-    def _queue_full(self) -> QueueFull:
-        hold = self._hold
-        message = (
-            f"{hold.request.key!r} is busy and its queue is full "
-            f"(max_waiters={hold.options.max_waiters}); try again later"
-        )
-        return hold.error(QueueFull, message, self._waited())
+    def _queue_full(self) -> LockBusy:
+        cap = self._hold.options.max_waiters
+        return self._refusal(QueueFull, f"is busy and its queue is full (max_waiters={cap})")
+
+    def _refusal(
+        self, kind: type[LockBusy], what: str, advice: str = "try again later"
+    ) -> LockBusy:
+        return busy_error(kind, self._hold, self._holders, self._waited(), what, advice)
 
     def _unavailable(self, failure: StoreError) -> LockUnavailable:
         if isinstance(failure, Unconfirmed):

@@ -110,6 +110,7 @@ class Turn:
         Nothing more is asked about a request once it proves read-only or anonymous.
         """
         if rule._read_only:
+            locks._note_read_only(rule._options["label"])
             return
         kwargs = kwargs or {}
         first = _from_json(rule._argument(user, args, kwargs)) if isinstance(user, str) else user()

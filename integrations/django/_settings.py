@@ -18,7 +18,7 @@ from .._http import Refusal
 
 _OF_THE_LOCK = [name.upper() for name in inspect.signature(UserLock).parameters if name != "redis"]
 _KEYS = ["URL", "USER", "ON_REFUSAL", *_OF_THE_LOCK]
-_IMPORTABLE = ("USER", "ON_REFUSAL", "IDENTIFY", "ON_UNAVAILABLE", "RETRY_WAIT")
+_IMPORTABLE = ("USER", "ON_REFUSAL", "IDENTIFY", "ON_UNAVAILABLE", "RETRY_WAIT", "ON_EVENT")
 
 
 class Configuration(NamedTuple):
@@ -73,6 +73,8 @@ def _build(given: object) -> Configuration:
 
 
 def _imported(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_imported(each) for each in value]
     return import_string(value) if isinstance(value, str) and "." in value else value
 
 

@@ -69,14 +69,17 @@ class Campaign:
         def all_served():
             assert [worker.poll() for worker in self._workers.values()] == [None] * len(HOSTS)
             news = self._history_from(start)
-            return all(f'"hold": "{worker.pid}-' in news for worker in self._workers.values())
+            return all(_entry_of(worker) in news for worker in self._workers.values())
 
-        until(all_served, patience=60)
+        try:
+            until(all_served, patience=60)
+        except AssertionError as error:
+            error.add_note(f"The history ends:\n{self._history_from(start)[-4000:]}")
+            raise
 
     def _a_holding_worker(self):
         host, start = self._chance.choice(HOSTS), self._history.stat().st_size
-        entry = f'"kind": "read", "hold": "{self._workers[host].pid}-'
-        until(lambda: entry in self._history_from(start), patience=60)
+        until(lambda: _entry_of(self._workers[host]) in self._history_from(start), patience=60)
         return host
 
     @contextmanager
@@ -126,3 +129,7 @@ class Campaign:
         with self._history.open() as history:
             history.seek(offset)
             return history.read()
+
+
+def _entry_of(worker):
+    return f'"kind": "read", "hold": "{worker.pid}-'

@@ -7,11 +7,11 @@ import random
 import sys
 import threading
 import time
-from contextlib import suppress
 
 import redis
 
-from userlock import LockBusy, LockUnavailable, Quorum, UserLock
+from userlock import LockBusy, LockUnavailable, Quorum, UserLock, _hold
+from userlock._stores.quorum import store as quorum_store
 
 USERS = 4
 REQUESTS = 3
@@ -38,7 +38,7 @@ def serve(locks, history, seed):
     while True:
         user, name = chance.randrange(USERS), f"{os.getpid()}-{os.urandom(6).hex()}"
         seconds = chance.uniform(0.5, 3) if chance.random() < 0.02 else chance.uniform(0.01, 0.05)
-        with suppress(LockBusy, LockUnavailable):
+        try:
             with locks.hold(("KR", user)) as lease:
                 note("read", user=user, fence=lease.fence)
                 valid_until, end = 0, time.monotonic() + seconds
@@ -47,19 +47,20 @@ def serve(locks, history, seed):
                     time.sleep(0.01)
                 note("write", valid_until=valid_until)
             note("left", lost=lease.lost)
+        except (LockBusy, LockUnavailable) as error:
+            note("refused", error=str(error))
         time.sleep(chance.uniform(0, 0.05))
 
 
 def break_the_lock():
     """A holder that counts on more than Redis gave it."""
-    from userlock import _hold
-
     _hold.margin = lambda seconds: -4 * seconds
     _hold.Hold.lose = lambda *_: None
 
 
 def main(kind, ports, host, replicas, history_path, seed, is_broken):
     logging.disable()
+    quorum_store.QUARANTINE = SETTINGS["lease"]  # as the two are by default
     if is_broken:
         break_the_lock()
     locks = UserLock(target_of(kind, ports, host), replicas=replicas, **SETTINGS)

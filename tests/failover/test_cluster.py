@@ -95,6 +95,23 @@ def test_a_slot_that_is_moving_keeps_its_holder_and_its_queue(fleet, connect):
     assert not holder.lease.lost
 
 
+@pytest.mark.parametrize("pauses", [1, 2], ids=["opened", "emptied"])
+def test_a_lock_is_released_and_a_loss_is_found_while_the_slot_moves(fleet, connect, pauses):
+    locks, migration = connect(fleet.url), fleet.migration(KEY)
+    with Holder(locks, resources={"bag"}) as evicted, locks.hold(USER, resources={"mail"}) as kept:
+        assert locks._engine().store.evict(KEY, locks.inspect(USER).holders[0].id)
+        for _ in range(pauses):
+            next(migration)
+    locks.close()  # so that nothing is left to the background
+    list(migration)
+    assert (evicted.lease.lost, kept.lost, is_free(connect(fleet.url))) == (True, False, True)
+
+
+def test_a_seed_that_knows_no_slot_is_passed_over(fleet, start_server, connect):
+    newcomer = start_server("--cluster-enabled", "yes")
+    assert visit(connect(fleet.url.replace("//", f"//{newcomer.place},"))).fence
+
+
 def test_slots_move_under_load_and_no_update_is_lost(fleet, connect):
     gold, stopped = [0], []
 

@@ -21,6 +21,7 @@ from ..support.fleets import Fleet
 from ..support.proxy import Proxy
 from ..test_clients import RIGHTS, assert_never_fails_open, url_with_rights
 from ..test_interrupts import assert_nothing_is_left, interrupt_everywhere
+from ..test_outages import busy
 
 OPEN = Decision.FAIL_OPEN
 
@@ -191,15 +192,51 @@ def test_a_restarted_server_has_no_vote_until_what_it_forgot_has_ended(
     nodes, quorum, connect, stranger, monkeypatch
 ):
     monkeypatch.setattr("userlock._stores.quorum.tally.STARTED_TOGETHER", 0.5)
+    monkeypatch.setattr("userlock._stores.quorum.store.QUARANTINE", 1)
     until_mature(nodes, lease=1)
     nodes[2].client.set(KEY, "a split vote's", px=600_000)
-    with Holder(connect(quorum, lease=1), lease=600) as first:
+    with Holder(connect(quorum), lease=600) as first:
         nodes[2].client.delete(KEY)
         nodes[1].restart()
         nodes[0].freeze()  # the only one that knows of the first holder
-        with stranger(lease=1, on_unavailable=Decision.RETRY).hold(USER):
+        with stranger(lease=0.2, on_unavailable=Decision.RETRY).hold(USER):
             assert first.lease.lost
         nodes[0].thaw()
+
+
+def test_a_slow_server_is_waited_for_when_its_vote_decides(nodes, quorum, connect):
+    locks = connect(quorum, redis_timeout=30, on_unavailable=OPEN)
+    visit(locks)
+    nodes[1].restart()
+    nodes[0].freeze()
+    request = Task(visit, locks)
+    throughout(0.4, lambda: not request.done)
+    nodes[0].thaw()
+    assert not request.result().degraded
+
+
+def test_no_waiter_fails_open_once_its_process_saw_the_user_held_elsewhere(nodes, quorum, connect):
+    tries = []
+    locks = connect(quorum, on_unavailable=OPEN, retry_wait=lambda state: tries.append(state) or 1)
+    for node in nodes:
+        node.client.set(KEY, "theirs", px=600_000)
+    waiters = [Task(visit, locks, wait=1) for _ in range(3)]
+    until_queued(locks, 3)
+    until(lambda: len(tries) > 3)
+    for node in nodes:
+        node.stop()
+    for waiter in waiters:
+        with pytest.raises((LockUnavailable, LockTimeout)):
+            waiter.result()
+
+
+def test_a_server_that_was_busy_at_first_votes_later(nodes, quorum, connect):
+    locks = connect(quorum)
+    busy(nodes[0])
+    visit(locks)
+    nodes[0].client.script_kill()
+    nodes[1].stop()
+    assert visit(locks, on_unavailable=Decision.RETRY).user
 
 
 def test_a_given_quarantine_makes_no_exception(nodes, connect):

@@ -11,6 +11,7 @@ from ..support.fleets import (
     SERVICE,
     SentinelFleet,
     cut_replication,
+    places_of,
     role_of,
     until_replicated,
 )
@@ -110,13 +111,16 @@ def test_a_sentinel_that_is_behind_the_times_is_not_believed(start_fleet, connec
         server.client.execute_command("ACL", "SETUSER", "default", "-publish")
     stale.client.execute_command("ACL", "SETUSER", "default", "-publish")
     new = fleet.fail_over()
-    locks = connect(f"redis+sentinel://{informed.place},{stale.place}/{SERVICE}")
-    visit(locks)
-    asked = stale.connections_made()
+    for order in ([stale, informed], [informed, stale]):
+        locks = connect(f"redis+sentinel://{places_of(order)}/{SERVICE}")
+        throughout(0.5, lambda locks=locks: is_held_on(new, locks))
     informed.stop()
-    until(lambda: stale.connections_made() > asked + 1)
+    throughout(0.5, lambda: is_held_on(new, locks))
+
+
+def is_held_on(server, locks):
     with locks.hold(USER):
-        assert new.client.exists(KEY)
+        return server.client.exists(KEY)
 
 
 def test_sentinels_and_servers_have_passwords_of_their_own(fleet, connect):

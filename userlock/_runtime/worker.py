@@ -1,18 +1,16 @@
 """A native background thread that exists only while it has work."""
 
 import atexit
-import logging
 import time
 import weakref
 from collections.abc import Callable
 from math import inf
 from time import monotonic
 
+from .._log import log
 from . import native
 from .bell import ThreadBell
 from .process import PerProcess
-
-log = logging.getLogger("userlock")
 
 LONGEST_NAP = 1.0
 LINGER = 10.0

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._errors import LockUsageError
-from .base import Store
+from .base import OnBreaker, Store
 from .memory import memory_store
 from .quorum.members import Quorum, quorum_in
 from .quorum.store import QuorumStore
@@ -26,33 +26,31 @@ class Backend(NamedTuple):
 
     address: Hashable  # equal for backends that reach the same locks
     description: str  # safe to show
-    open: Callable[[], Store]
+    open: Callable[[OnBreaker], Store]
 
 
 def is_memory(url: str) -> bool:
     return url.strip().lower().startswith(_MEMORY)
 
 
-def backend_for(target: object, timeout: float, replicas: int, lease: float) -> Backend:
+def backend_for(target: object, timeout: float, replicas: int) -> Backend:
     if isinstance(target, str):
         target = target.strip()
         if is_memory(target):
             name = target[len(_MEMORY) :]
-            return Backend(_MEMORY + name, _MEMORY + name, partial(memory_store, name))
+            return Backend(_MEMORY + name, _MEMORY + name, lambda _: memory_store(name))
         target = quorum_in(target) or target
     if isinstance(target, Quorum):
         if replicas:
             raise LockUsageError("a Quorum's servers are independent, so it takes no replicas=")
         nodes = target._servers(timeout)
         address = frozenset((node.place, node.db) for node in nodes)
-        return Backend(
-            address, repr(target), partial(QuorumStore, nodes, target._quarantine, lease)
-        )
+        return Backend(address, repr(target), partial(QuorumStore, nodes, target._quarantine))
 
     servers = servers_of(target, timeout, replicas)
     if isinstance(servers, Server):
         identity = (servers.place, servers.db)
-        return Backend(identity, servers.description, lambda: RedisStore(Node(servers)))
+        return Backend(identity, servers.description, lambda told: RedisStore(Node(servers, told)))
     return Backend(
-        servers.identity, servers.description, lambda: RedisStore(Router(Scout(servers)))
+        servers.identity, servers.description, lambda told: RedisStore(Router(Scout(servers), told))
     )

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +20,11 @@ POLL = 0.05
 bells: PerProcess[dict[str, Bell]] = PerProcess(dict)
 """This process's waiting requests by token, for a store that learns whose turn it is."""
 hostname = PerProcess(socket.gethostname)
+
+
+def ring_all_bells() -> None:
+    for bell in bells.get().copy().values():
+        bell.ring()
 
 
 class Request:
@@ -53,16 +58,21 @@ class Request:
     def needs_release(self) -> bool:
         return self.standing or self.in_doubt
 
+    def describe(self, age: float, time_left: float | None = None) -> "Contender":
+        about = (self.token, self.label, hostname.get(), os.getpid())
+        return Contender(*about, age, time_left, self.scope.resources, self.scope.shared)
+
 
 @dataclass(frozen=True, slots=True)
 class Contender:
-    """A holder or a waiter. Of another service's holder, nothing is known but `foreign`."""
+    """A holder or a waiter. Of another service's holder, only `time_left` may be known."""
 
     id: str
     label: str
     host: str | None
     pid: int | None
     age: float | None
+    time_left: float | None = None  # of a holder's lease, if it is not renewed
     resources: frozenset[str] | None = None
     shared: bool = False
     foreign: bool = False
@@ -83,6 +93,11 @@ class Busy(NamedTuple):
     recheck: float  # ask again within this many seconds, woken or not
     will_wake: bool = True
     queue_full: bool = False
+    holders: Sequence[Contender] = ()  # given to one that does not stay in the queue
+
+
+OnBreaker = Callable[[str, BaseException | None], None]
+"""Told a server's description, and why its breaker has opened, or None when it has closed."""
 
 
 class StoreError(Exception):
@@ -92,7 +107,7 @@ class StoreError(Exception):
 class StoreDown(StoreError):
     """An outage, and the only failure that may fail open."""
 
-    saw_holder = False  # the servers that did answer have the user held by another process
+    saw_holder = False  # the user was last seen held by another process
 
 
 class Unconfirmed(StoreDown):
@@ -115,6 +130,12 @@ class Store(Protocol):
         """Give up each lock or place. False: its grant was not there. None: no answer."""
 
     def inspect(self, key: str) -> Inspection: ...
+
+    def evict(self, key: str, holder_id: str) -> bool:
+        """Free one holder without its knowledge, and say whether it was there."""
+
+    def primaries(self) -> Sequence[Any]:
+        """The Redis servers that have locks now."""
 
     def twin(self) -> "Store":
         """The same locks through connections of its own."""

@@ -1,6 +1,5 @@
 """`memory://`: the rules of the Redis scripts, inside one process."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -50,12 +49,14 @@ class MemoryStore:
             first_expiry = min(each.expires for each in entries if each.fence)
             waiters = sum(not each.fence for each in entries)
             full = queue and not request.ticket and waiters > request.max_waiters
+            holders = []
             if full or not queue:
+                holders = [_contender(each, now) for each in entries if each.fence]
                 self._leave(request, now)
             else:
                 request.ticket = entry.ticket
             recheck = min(base.KEEP_ALIVE, first_expiry - now)
-            return Busy(held_elsewhere=False, recheck=recheck, queue_full=full)
+            return Busy(held_elsewhere=False, recheck=recheck, queue_full=full, holders=holders)
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         renewed: list[bool | None] = []
@@ -84,6 +85,19 @@ class MemoryStore:
                 holders=[_contender(entry, now) for entry in entries if entry.fence],
                 waiters=[_contender(entry, now) for entry in entries if not entry.fence],
             )
+
+    def evict(self, key: str, holder_id: str) -> bool:
+        with unheld(self._mutex):
+            now = self._clock()
+            for entry in self._live(key, now):
+                if entry.fence and entry.request.token == holder_id:
+                    self._entries[key].remove(entry)
+                    self._settle(key, now)
+                    return True
+            return False
+
+    def primaries(self) -> Sequence[object]:
+        return ()
 
     def twin(self) -> "MemoryStore":
         return self
@@ -138,16 +152,7 @@ class MemoryStore:
 
 
 def _contender(entry: _Entry, now: float) -> Contender:
-    request = entry.request
-    return Contender(
-        request.token,
-        request.label,
-        base.hostname.get(),
-        os.getpid(),
-        now - entry.since,
-        request.scope.resources,
-        request.scope.shared,
-    )
+    return entry.request.describe(now - entry.since, entry.expires - now if entry.fence else None)
 
 
 _stores: PerProcess[dict[str, MemoryStore]] = PerProcess(dict)

@@ -1,6 +1,5 @@
 """One node's thread and connection, so that no caller has to wait for that node."""
 
-import logging
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -11,22 +10,21 @@ from typing import Any
 from redis import RedisError
 
 from ..._errors import LockUsageError
+from ..._log import log
 from ..._runtime.bell import Bell
 from ..._runtime.worker import Worker, wait_until
-from ..base import Request, StoreDown, StoreError
+from ..base import OnBreaker, Request, StoreDown, StoreError
 from ..redis.breaker import Breaker
-from ..redis.calls import Acquire, Inspect, Release, Renew
+from ..redis.calls import Acquire, Evict, Inspect, Release, Renew
 from ..redis.faults import fault_from
 from ..redis.link import Link
 from ..redis.server import Server
-
-log = logging.getLogger("userlock")
 
 LAGS_AFTER = 0.1
 RETRY_PAUSE = 0.2
 GIVE_BACK_PATIENCE = 120.0  # a frozen server runs the acquires in its buffers when it thaws
 
-AnyCall = Acquire | Renew | Release | Inspect
+AnyCall = Acquire | Renew | Release | Inspect | Evict
 
 
 class Ballot(Request):
@@ -63,10 +61,10 @@ class Job:
 class Courier:
     """Jobs run in the order given, so a release never overtakes its acquire."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, on_breaker: OnBreaker) -> None:
         self.server = server
         self._link = Link(server)
-        self._breaker = Breaker(server)
+        self._breaker = Breaker(server, on_breaker)
         self._jobs: deque[Job] = deque()
         self._owed: dict[Ballot, float] = {}  # releases, and when to stop trying
         self._next_retry = 0.0
@@ -100,8 +98,8 @@ class Courier:
             return job
         return self._send(job)
 
-    def inspect(self, key: str, bell: Bell) -> Job:
-        return self._send(Job(lambda: Inspect(key), bell))
+    def ask(self, make: Callable[[], Inspect | Evict], bell: Bell) -> Job:
+        return self._send(Job(make, bell))
 
     def close(self) -> None:
         self._closed = True
@@ -174,6 +172,8 @@ class Courier:
             result = call.result()
             if isinstance(call.reply, RedisError):  # a renewal or release, which says only None
                 raise fault_from(call.reply, self.server)
+            if isinstance(call, Acquire) and self._link.started_by is None:
+                raise LockUsageError(f"a Quorum needs INFO on {self.server.place}, for its age")
             return result
         except (StoreError, LockUsageError) as error:
             # The majority would hide this for good. The breaker logs outages.

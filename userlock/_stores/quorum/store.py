@@ -6,28 +6,42 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from ..._runtime.errand import Errand
 from ..._scope import Scope
-from ..base import POLL, Busy, Inspection, Request, StoreDown
+from ..base import POLL, Busy, Inspection, OnBreaker, Request, StoreDown
 from ..memory import memory_store
+from ..redis.calls import Evict, Inspect
 from ..redis.server import Server
 from .courier import LAGS_AFTER, Ballot, Courier, Job
 from .tally import Tally, Vote
 
 T = TypeVar("T", bound=Tally)
 
+QUARANTINE = 15.0  # not the lease, which may differ between the holder and the next to ask
+
 _random = random.SystemRandom()  # forked workers and seeded programs must not retry in step
+
+
+class _Sighting:
+    """Until when this process's requests take their user to be held by another process."""
+
+    until = 0.0
+
+    def is_current(self) -> bool:
+        return monotonic() < self.until
 
 
 class _Parts:
     """A request's turn among this process's requests, and its present try's ballots."""
 
-    __slots__ = ("ballots", "has_queued", "is_doubtful", "turn")
+    __slots__ = ("ballots", "has_queued", "is_doubtful", "sighting", "turn")
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, sighting: _Sighting) -> None:
         self.turn = Request(request.key, Scope(), request.label, request.lease, request.max_waiters)
         self.turn.bell = request.bell
+        self.sighting = sighting
         self.ballots: list[Ballot] = []
         self.has_queued = False
         self.is_doubtful = False  # young servers granted it
@@ -36,38 +50,46 @@ class _Parts:
 class QuorumStore:
     """A user's requests queue inside the process, and only the first of them asks the nodes."""
 
-    def __init__(self, nodes: Sequence[Server], quarantine: float | None, lease: float) -> None:
-        self._couriers = [Courier(node) for node in nodes]
+    def __init__(
+        self, nodes: Sequence[Server], quarantine: float | None, on_breaker: OnBreaker
+    ) -> None:
+        self._couriers = [Courier(node, on_breaker) for node in nodes]
         self._is_strict = quarantine is not None
-        self._quarantine = quarantine or lease
+        self._quarantine = quarantine or QUARANTINE
         self._turns = memory_store(f"\0{sorted((node.place, node.db) for node in nodes)}")
+        self._sightings: WeakValueDictionary[str, _Sighting] = WeakValueDictionary()
 
     def acquire(self, request: Request, *, queue: bool) -> Busy | None:
-        parts = request.parts = request.parts or _Parts(request)
+        if request.parts is None:
+            request.parts = _Parts(request, self._sightings.setdefault(request.key, _Sighting()))
+        parts: _Parts = request.parts
         request.standing = True
         # A longer lease would outlast the quarantine of a server that forgot it.
         request.good_for = min(request.lease, self._quarantine)
         if busy := self._turns.acquire(parts.turn, queue=queue):
             parts.has_queued = True
-            return busy
+            return busy._replace(held_elsewhere=parts.sighting.is_current())
         if parts.has_queued and queue:
             parts.has_queued = False
-            return _try_later(held_elsewhere=False)  # or other processes would never get a turn
+            return _try_later(parts)  # or other processes would never get a turn
 
         vote = self._put_to_vote(parts)
+        has_majority = len(vote.answered) >= vote.majority
+        if vote.is_held_elsewhere() and not vote.is_won():
+            parts.sighting.until = monotonic() + self._quarantine
+        elif has_majority:
+            parts.sighting.until = 0.0
         if vote.is_won():
             parts.is_doubtful = not vote.is_certain
             return None
         self._give_back(parts)
-        if vote.is_opposed and len(vote.answered) >= vote.majority:
-            return _try_later(vote.is_held_elsewhere())
+        if vote.is_opposed and has_majority:
+            return _try_later(parts)._replace(holders=vote.holders())
         self._turns.release([parts.turn])  # those behind it have policies of their own
-        if len(vote.answered) < vote.majority:
-            raise vote.failure()
-        raise StoreDown(
-            "too few of the quorum's servers can vote: one that has just started may have "
-            f"forgotten a lock, and is in quarantine for {self._quarantine:g} s"
-        )
+        failure = self._in_quarantine() if has_majority else vote.failure()
+        if isinstance(failure, StoreDown):
+            failure.saw_holder = parts.sighting.is_current()
+        raise failure
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         self._turns.renew([(request.parts.turn, seconds) for request, seconds in leases])
@@ -79,7 +101,8 @@ class QuorumStore:
             ]
             for request, seconds in leases
         ]
-        return [self._verdict(errand, jobs, hear_all=False) for jobs in asked]
+        hope_until = monotonic() + min(request.good_for for request, _ in leases) / 5
+        return [self._verdict(errand, jobs, hope_until=hope_until) for jobs in asked]
 
     def release(self, requests: Sequence[Request]) -> list[bool | None]:
         errand = Errand()
@@ -98,11 +121,7 @@ class QuorumStore:
         return found
 
     def inspect(self, key: str) -> Inspection:
-        errand = Errand()
-        jobs = [courier.inspect(key, errand.bell) for courier in self._couriers]
-        tally = _wait_for(errand, lambda: Tally(self._couriers, jobs), Tally.is_complete)
-        if len(tally.answered) < tally.majority:
-            raise tally.failure()
+        tally = self._ask_all(lambda: Inspect(key))
         seen = [holder for job in tally.answered for holder in job.answer.holders]
         votes, unheard = Counter(holder.id for holder in seen), tally.size - len(tally.answered)
         holders = {each.id: each for each in seen if votes[each.id] + unheard >= tally.majority}
@@ -110,12 +129,36 @@ class QuorumStore:
         trying = [each for each in here.holders if not any(h.startswith(each.id) for h in holders)]
         return Inspection(list(holders.values()), trying + here.waiters)
 
+    def evict(self, key: str, holder_id: str) -> bool:
+        tally = self._ask_all(lambda: Evict(key, holder_id))
+        for turn in self._turns.inspect(key).holders:
+            if holder_id.startswith(turn.id):
+                self._turns.evict(key, turn.id)
+        return tally.count(True) > 0
+
+    def primaries(self) -> list[Server]:
+        return [courier.server for courier in self._couriers]
+
     def twin(self) -> "_Borrowed":
         return _Borrowed(self)
 
     def close(self) -> None:
         for courier in self._couriers:
             courier.close()
+
+    def _in_quarantine(self) -> StoreDown:
+        return StoreDown(
+            "too few of the quorum's servers can vote: one that has just started may have "
+            f"forgotten a lock, and is in quarantine for {self._quarantine:g} s"
+        )
+
+    def _ask_all(self, make: Callable[[], Inspect | Evict]) -> Tally:
+        errand = Errand()
+        jobs = [courier.ask(make, errand.bell) for courier in self._couriers]
+        tally = _wait_for(errand, lambda: Tally(self._couriers, jobs), Tally.is_complete)
+        if len(tally.answered) < tally.majority:
+            raise tally.failure()
+        return tally
 
     def _put_to_vote(self, parts: _Parts) -> Vote:
         if not parts.ballots:
@@ -145,12 +188,18 @@ class QuorumStore:
     def _pairs(self, parts: _Parts) -> list[tuple[Courier, Ballot]]:
         return list(zip(self._couriers, parts.ballots, strict=False))
 
-    def _verdict(self, errand: Errand, jobs: Sequence[Job], *, hear_all: bool) -> bool | None:
-        """What a majority says of a grant: True that it is there, False that it is not."""
+    def _verdict(
+        self, errand: Errand, jobs: Sequence[Job], *, hear_all: bool = False, hope_until: float = 0
+    ) -> bool | None:
+        """What a majority says of a grant: True that it is there, False that it is not.
+
+        Before `hope_until`, even a node that lags is waited for if it could tip the balance.
+        """
 
         def is_decided(tally: Tally) -> bool:
-            most = max(tally.count(True), tally.count(False))
-            return (most >= tally.majority and not hear_all) or tally.is_complete()
+            if max(tally.count(True), tally.count(False)) >= tally.majority and not hear_all:
+                return True
+            return tally.has_heard_all() if monotonic() < hope_until else tally.is_complete()
 
         tally = _wait_for(errand, lambda: Tally(self._couriers, jobs), is_decided)
         if tally.count(True) >= tally.majority:
@@ -164,6 +213,7 @@ class _Borrowed:
     def __init__(self, store: QuorumStore) -> None:
         self.acquire, self.renew, self.release = store.acquire, store.renew, store.release
         self.inspect, self.twin = store.inspect, store.twin
+        self.evict, self.primaries = store.evict, store.primaries
 
     def close(self) -> None:
         """The lender closes them."""
@@ -175,5 +225,5 @@ def _wait_for(errand: Errand, count: Callable[[], T], is_decided: Callable[[T], 
     return tally
 
 
-def _try_later(held_elsewhere: bool) -> Busy:
-    return Busy(held_elsewhere, recheck=_random.uniform(0, POLL), will_wake=False)
+def _try_later(parts: _Parts) -> Busy:
+    return Busy(parts.sighting.is_current(), recheck=_random.uniform(0, POLL), will_wake=False)

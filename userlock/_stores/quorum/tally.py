@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import inf
 
 from ..._errors import LockUsageError
-from ..base import Busy, StoreDown
+from ..base import Busy, Contender, StoreDown
 from .courier import Courier, Job
 
 STARTED_TOGETHER = 3.0  # seconds; a server's age is known to within two
@@ -25,11 +25,14 @@ class Tally:
     def count(self, answer: object) -> int:
         return [job.answer for job in self.answered].count(answer)
 
+    def has_heard_all(self) -> bool:
+        return not self._pending
+
     def is_complete(self) -> bool:
-        """Whether the rest is not worth waiting for: it lags, or can't make a majority."""
-        if len(self.answered) >= self.majority:
-            return False not in [courier.lags() for courier in self._pending]
-        return not self._pending or self._outages() >= self.majority
+        """Whether a majority has answered or failed, and only nodes that lag are left."""
+        has_majority = max(len(self.answered), self._outages()) >= self.majority
+        all_lag = False not in [courier.lags() for courier in self._pending]
+        return self.has_heard_all() or (has_majority and all_lag)
 
     def failure(self) -> Exception:
         """Why no majority answered. A refusal is never passed off as an outage."""
@@ -39,7 +42,6 @@ class Tally:
         cause = next(error for error in self.errors if isinstance(error, StoreDown))
         failure = StoreDown(f"no majority of {self.size} servers answers; {cause}")
         failure.__cause__ = cause.__cause__
-        failure.saw_holder = self.is_held_elsewhere()
         return failure
 
     def is_held_elsewhere(self) -> bool:
@@ -58,8 +60,6 @@ class Vote(Tally):
         self, couriers: Sequence[Courier], jobs: Sequence[Job], young_since: float, *, strict: bool
     ) -> None:
         super().__init__(couriers, jobs)
-        if None in [job.started_by for job in self.answered]:
-            raise LockUsageError("a Quorum must know each server's age: allow INFO in its ACL")
         if len({job.run_id for job in self.answered}) < len(self.answered):
             raise LockUsageError("two nodes of this Quorum are the same server")
         self._strict = strict
@@ -81,9 +81,17 @@ class Vote(Tally):
         late = [job for job in self._young if job.was_restarted or _start_of(job) > founded]
         return len(self._grants) - len(late) >= self.majority and self.is_complete()
 
+    def holders(self) -> list[Contender]:
+        refusals = [job.answer for job in self.answered if job.answer is not None]
+        return list({each.id: each for busy in refusals for each in busy.holders}.values())
+
     def is_decided(self) -> bool:
         is_outvoted = len(self.answered) - len(self._grants) >= self.majority
-        return self.is_won() or is_outvoted or self.is_complete()
+        if self.is_won() or is_outvoted:
+            return True
+        # Where young servers keep it from winning, a slow one's vote is worth waiting for.
+        needs_the_rest = len(self.answered) >= self.majority and not self.is_opposed
+        return self.has_heard_all() if needs_the_rest else self.is_complete()
 
 
 def _start_of(job: Job) -> float:

@@ -1,18 +1,17 @@
 """One server's circuit breaker: during an outage, new callers hear of it at once."""
 
-import logging
 from collections.abc import Sequence
 from time import monotonic
 
 from redis import RedisError
 
+from ..._log import log
 from ..._runtime.worker import Worker
+from ..base import OnBreaker
 from .calls import Acquire, Call, Probe
 from .faults import TooFewReplicas, fault_from, is_outage
 from .link import Link
 from .server import Server
-
-log = logging.getLogger("userlock")
 
 FAILURES_TO_OPEN = 5
 PROBE_INTERVAL = 0.25
@@ -24,7 +23,9 @@ class Breaker:
     a quiet spell, and the first double tap after it would fail open on a healthy server.
     """
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, on_change: OnBreaker) -> None:
+        self.on_change = on_change
+        self._is_announced = False
         self._server = server
         self._link = Link(server)
         self._worker = Worker(
@@ -70,6 +71,10 @@ class Breaker:
                 # Also after a refused password, which an open breaker would pass off as an outage.
                 self._note_recovery()
 
+    def forget(self) -> None:
+        """The server has been replaced, and an alert on its breaker should end."""
+        self._announce(None)
+
     def close(self, *, wait: bool = True) -> None:
         self._stopped = True
         self._worker.stop(patience=3 * self._server.timeout if wait else 0)
@@ -87,10 +92,17 @@ class Breaker:
             log.warning("%s", fault_from(call.reply, self._server))
         if self.is_open():
             self._worker.wake()
+            self._announce(call.reply)
 
     def _note_recovery(self) -> None:
         self._failures = 0
         log.info("%s answers again", self._server.description)
+        self._announce(None)
+
+    def _announce(self, cause: RedisError | None) -> None:
+        was_open, self._is_announced = self._is_announced, cause is not None
+        if was_open != (cause is not None):
+            self.on_change(self._server.description, cause)
 
     def _probe(self) -> float | None:
         if self.is_open() and monotonic() >= self._next_probe:

@@ -1,13 +1,14 @@
 """Each step of the store as a call of its script, and what the reply means."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
 from redis import RedisError
 
 from .. import base
-from ..base import Busy, Inspection, Request
+from ..base import Busy, Contender, Inspection, Request
 from . import lua
 from .faults import fault_from
 from .record import FOREIGN, contender_from, entry_of, keys_of
@@ -46,6 +47,13 @@ class Call:
         """Whether `reply` is a promise, which counts only once the replicas have it."""
         return False
 
+    def has_one_key(self) -> bool:
+        return self.command[2] == 1
+
+    def narrow_to_one_key(self) -> bool:
+        """Do without the helper keys from now on, if that is possible and new."""
+        return False
+
 
 class Acquire(Call):
     __slots__ = ("_was_in_doubt", "request")
@@ -77,7 +85,7 @@ class Acquire(Call):
             request.fence = int(reply)
             return None
 
-        outcome, ticket, holder, first_expiry_ms = reply
+        outcome, ticket, holder, first_expiry_ms, *described = reply
         request.standing = outcome == b"queued"
         if request.standing:
             request.ticket = int(ticket)
@@ -88,6 +96,7 @@ class Acquire(Call):
             recheck=min(recheck, base.KEEP_ALIVE),
             will_wake=False,
             queue_full=outcome == b"full",
+            holders=[FOREIGN] if holder == b"foreign" else _contenders(*described),
         )
 
 
@@ -113,6 +122,12 @@ class Release(Call):
         super().__init__(lua.RELEASE, keys, entry_of(request), request.fence, tombstone)
         self._request = request
 
+    def narrow_to_one_key(self) -> bool:
+        if self.has_one_key() or self._request.in_doubt or not self._request.fence:
+            return False
+        self.command = (*self.command[:2], 1, self.key, *self.command[-3:])
+        return True
+
     def result(self) -> bool | None:
         if isinstance(self.reply, RedisError):
             return None
@@ -131,11 +146,21 @@ class Inspect(Call):
     def result(self) -> Inspection:
         if isinstance(self.reply, RedisError):
             raise fault_from(self.reply, self.server)
-        foreign, holders, waiters = self.reply
-        return Inspection(
-            holders=[FOREIGN] if foreign else [contender_from(*each) for each in holders],
-            waiters=[contender_from(*each) for each in waiters],
-        )
+        holders, waiters, *foreign_ms = self.reply
+        foreign = [replace(FOREIGN, time_left=ms / 1000 if ms >= 0 else None) for ms in foreign_ms]
+        return Inspection(foreign or _contenders(holders), _contenders(waiters))
+
+
+class Evict(Call):
+    __slots__ = ()
+
+    def __init__(self, key: str, holder_id: str) -> None:
+        super().__init__(lua.EVICT, keys_of(key, token=""), holder_id)
+
+    def result(self) -> bool:
+        if isinstance(self.reply, RedisError):
+            raise fault_from(self.reply, self.server)
+        return bool(self.reply)
 
 
 class Probe(Call):
@@ -148,6 +173,10 @@ class Probe(Call):
 
     def promises(self, reply: object) -> bool:
         return True
+
+
+def _contenders(described: Sequence[Any] = ()) -> list[Contender]:
+    return [contender_from(*each) for each in described]
 
 
 def _ms(seconds: float) -> int:

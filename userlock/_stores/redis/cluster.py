@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from redis import RedisCluster
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
+from redis.exceptions import ClusterDownError
 
 from ..._errors import LockUsageError
 from .scout import Chart
@@ -52,7 +53,9 @@ class Cluster:
             shard = [self.locate((host or b"").decode(), port, seed) for host, port, *_ in nodes]
             owners[first : last + 1] = shard[:1] * (last + 1 - first)
             members += shard
-        return Chart(owners, members)
+        if not members:  # one that is new, or was removed
+            raise ClusterDownError("this node knows of no slot")
+        return Chart(owners, members, is_doubtful=None in owners)
 
     def locate(self, host: str, port: int, told_by: Server) -> Address:
         address = (host or told_by.address[0], port)  # no host means "the one you are talking to"

@@ -171,7 +171,7 @@ def _greet(connection: Any) -> bytes:
     try:
         about: bytes = connection.read_response()
     except exceptions.ResponseError as error:
-        if str(error).startswith("DENIED"):  # protected mode; after any other error it stays on
+        if str(error).startswith(("DENIED", "BUSY")):  # else INFO is not allowed, or not there
             raise
         return b""
     return about

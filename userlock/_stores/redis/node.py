@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..base import OnBreaker
 from .breaker import Breaker
 from .calls import Call
 from .line import Lines
@@ -9,9 +10,9 @@ from .server import Server
 
 
 class Node:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, on_breaker: OnBreaker) -> None:
         self.server = server
-        self.breaker = Breaker(server)
+        self.breaker = Breaker(server, on_breaker)
         self._lines = Lines(server)
 
     def exchange(self, calls: Sequence[Call]) -> None:
@@ -20,11 +21,14 @@ class Node:
             self._lines.exchange(admitted)
             self.breaker.record(admitted)
 
+    def primaries(self) -> list[Server]:
+        return [self.server]
+
     def is_primary(self, server: Server) -> bool:
         return server is self.server
 
     def twin(self) -> "Node":
-        return Node(self.server)
+        return Node(self.server, self.breaker.on_change)
 
     def close(self, *, wait: bool = True) -> None:
         self.breaker.close(wait=wait)

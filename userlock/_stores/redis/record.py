@@ -32,7 +32,7 @@ def _describe(scope: Scope, label: str, pid: int) -> str:
     return f"{'s' if scope.shared else 'x'}{names} {about}"
 
 
-def contender_from(entry: bytes, age_ms: int) -> Contender:
+def contender_from(entry: bytes, age_ms: int, left_ms: int | None = None) -> Contender:
     token, scope, about_json = entry.decode().split(" ", 2)
     mode, *names = scope.split(",")
     about = json.loads(about_json)
@@ -42,6 +42,7 @@ def contender_from(entry: bytes, age_ms: int) -> Contender:
         host=about["host"],
         pid=about["pid"],
         age=max(age_ms, 0) / 1000,
+        time_left=None if left_ms is None else left_ms / 1000,
         resources=frozenset(map(unquote, names)) or None,
         shared=mode == "s",
     )

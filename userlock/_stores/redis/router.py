@@ -5,8 +5,9 @@ from time import monotonic
 
 from redis import exceptions
 
-from .calls import Call, Renew
-from .faults import is_outage
+from ..base import OnBreaker
+from .calls import Call, Release
+from .faults import fault_from, is_outage
 from .node import Node
 from .scout import Scout
 from .server import Address, Server
@@ -17,8 +18,9 @@ MAX_HOPS = 5
 class Router:
     """A twin has nodes of its own, and shares the scout of the router that it was made from."""
 
-    def __init__(self, scout: Scout, *, is_twin: bool = False) -> None:
+    def __init__(self, scout: Scout, on_breaker: OnBreaker, *, is_twin: bool = False) -> None:
         self._scout = scout
+        self._on_breaker = on_breaker
         self._is_twin = is_twin
         self._template = scout.deployment.template
         self._nodes: dict[Address, Node] = {}
@@ -29,18 +31,25 @@ class Router:
         has_news = self._scout.keep_watch()
         if not has_news and None in [self._scout.owner_of(call.key) for call in calls]:
             self._scout.look()
+            has_news = True
         trips = [(call, self._scout.owner_of(call.key)) for call in calls]
         for _ in range(MAX_HOPS):
-            self._deliver(trips)
+            self._deliver(trips, seeds_are_down=has_news and self._scout.failure is not None)
             trips = [(call, onward) for call, _ in trips if (onward := self._onward(call))]
             if not trips:
                 break
+
+    def primaries(self) -> list[Server]:
+        self._scout.look()
+        if self._scout.failure:
+            raise fault_from(*self._scout.failure)
+        return [self._template.at(each) for each in sorted(filter(None, self._scout.primaries))]
 
     def is_primary(self, server: Server) -> bool:
         return server.address in self._scout.primaries
 
     def twin(self) -> "Router":
-        return Router(self._scout, is_twin=True)
+        return Router(self._scout, self._on_breaker, is_twin=True)
 
     def close(self) -> None:
         self._closed = True
@@ -49,7 +58,9 @@ class Router:
         if not self._is_twin:
             self._scout.close()
 
-    def _deliver(self, trips: Sequence[tuple[Call, Address | None]]) -> None:
+    def _deliver(
+        self, trips: Sequence[tuple[Call, Address | None]], *, seeds_are_down: bool
+    ) -> None:
         by_address: dict[Address, list[Call]] = {}
         for call, address in trips:
             if address is None:
@@ -61,7 +72,8 @@ class Router:
         deadline = monotonic() + self._template.timeout
         for number, (address, calls) in enumerate(by_address.items()):
             node = self._node_at(address)
-            if number and monotonic() > deadline:  # releases, which the keeper will try again
+            if number and monotonic() > deadline and isinstance(calls[0], Release):
+                # The block must end. Its keeper tries again.
                 for call in calls:
                     call.finish(
                         exceptions.TryAgainError("another shard took too long"), node.server
@@ -72,7 +84,7 @@ class Router:
             was_known_down = node.breaker.is_open()
             node.exchange(calls)
             if True in [is_outage(call.reply, node.server) for call in calls]:
-                self._scout.look(address, in_a_hurry=was_known_down)
+                self._scout.look(address, in_a_hurry=was_known_down or seeds_are_down)
 
     def _onward(self, call: Call) -> Address | None:
         """Where else a finished call has to go."""
@@ -83,8 +95,12 @@ class Router:
                 self._scout.note_move(call.key, address)
                 return address
             # Until a slot has moved, Redis serves only scripts whose keys are all on one side.
-            call.asking = isinstance(call, Renew)
+            if call.narrow_to_one_key():
+                return call.server.address
+            call.asking = call.has_one_key()
             return address if call.asking else None
+        if isinstance(reply, exceptions.TryAgainError) and call.narrow_to_one_key():
+            return call.server.address
         owner = self._scout.owner_of(call.key)
         if was_asking or owner == call.server.address:
             return None
@@ -96,8 +112,11 @@ class Router:
         if (node := self._nodes.get(address)) is None:
             for former in self._nodes.copy().keys() - self._scout.primaries:
                 if retired := self._nodes.pop(former, None):
+                    retired.breaker.forget()
                     retired.close(wait=False)
-            node = self._nodes.setdefault(address, Node(self._template.at(address)))
+            node = self._nodes.setdefault(
+                address, Node(self._template.at(address), self._on_breaker)
+            )
             if self._closed:
                 node.close()
         return node

@@ -1,6 +1,5 @@
 """Finds out, in the background, which server holds which keys."""
 
-import logging
 from collections import deque
 from collections.abc import Hashable, Sequence
 from math import inf
@@ -10,19 +9,19 @@ from typing import Any, NamedTuple, Protocol
 from redis import RedisError, exceptions
 from redis.crc import key_slot
 
+from ..._log import log
 from ..._runtime.errand import Errand
 from ..._runtime.worker import LINGER, Worker
 from .faults import fault_from, is_outage
 from .link import Link
 from .server import Address, Server
 
-log = logging.getLogger("userlock")
-
 WATCH_INTERVAL = 0.1
 SHORTEST_PAUSE = 0.05
 ASLEEP_AFTER = 1.0
 MISSES_TO_STOP_WAITING = 3
-EPOCH_MEMORY = 5.0  # no longer, since sentinels that are set up anew count from 0
+BENCH_SECONDS = 3.0
+EPOCH_MEMORY = 10.0  # no longer, since sentinels that are set up anew count from 0
 
 
 class Chart(NamedTuple):
@@ -31,7 +30,7 @@ class Chart(NamedTuple):
     owners: list[Address | None]  # the primary of each slot; Sentinel has a single slot
     members: Sequence[Address] = ()  # further servers that can be asked
     epoch: int = 0
-    is_doubtful: bool = False  # this seed may be the one that is cut off
+    is_doubtful: bool = False  # this seed may be the one that is cut off, so ask one more
 
 
 class Deployment(Protocol):
@@ -61,8 +60,9 @@ class Scout:
         self._timeout = deployment.template.timeout
         # Half the timeout each, so that a frozen seed leaves time to ask the next.
         self._given = [seed.at(seed.address, self._timeout / 2) for seed in deployment.seeds]
-        self._seeds = deque(self._given)  # the first is asked first
-        self._link: Link | None = None
+        self._seeds = deque(self._given)
+        self._benched: dict[Server, float] = {}  # those that failed are asked last for a while
+        self._links: dict[Server, Link] = {}
         self._chart = Chart([None])
         self._charted_at = self._round_ended = self._watch_until = -inf
         self._suspect: Address | None = None
@@ -122,55 +122,70 @@ class Scout:
             return None
         if monotonic() >= due:
             try:
+                afresh = self._is_asleep() or self.failure is not None
                 self._is_wanted, self._is_looking = False, True
-                self._ask_around()
+                self._ask_around(afresh=afresh)
             finally:
                 self._round_ended, self._is_looking = monotonic(), False
                 while self._waiting:
                     self._waiting.popleft().finish()
         return due
 
-    def _ask_around(self) -> None:
+    def _ask_around(self, *, afresh: bool) -> None:
+        is_watching = self.deployment.needs_watching
+        # One sentinel may be cut off from the others, and not know. So they take turns, and
+        # without an epoch to compare with, a majority is asked.
+        wanted = len(self._seeds) // 2 + 1 if is_watching and afresh else 1
         suspect, self._suspect = self._suspect, None
-        if suspect is not None:  # the seed that we have relied on may be behind the times
+        if is_watching or suspect is not None:
             self._seeds.rotate(-1)
-            self._seeds = deque(sorted(self._seeds, key=lambda seed: seed.address == suspect))
+        now = monotonic()
+        seeds = sorted(
+            self._seeds, key=lambda s: (self._benched.get(s, 0) > now, s.address == suspect)
+        )
         failures: list[tuple[RedisError, Server]] = []
-        deadline = monotonic() + self._timeout * 1.25
-        while len(failures) < len(self._seeds) and monotonic() < deadline:
-            seed = self._seeds[0]
+        answers = 0
+        for seed in seeds:
             try:
-                self._accept(self._ask(seed))
-                return
+                chart = self._ask(seed)
+                self._accept(chart)
+                answers += 1
+                wanted += chart.is_doubtful
             except RedisError as error:
                 failures.append((error, seed))
-                self._seeds.rotate(-1)
-        # A refusal comes first, lest a wrong password pass for an outage.
-        self.failure = min(failures, key=lambda each: is_outage(*each))
-        self._misses += 1
-        if self._misses == 1:
-            log.warning("a failover would go unnoticed: %s", fault_from(*self.failure))
+                self._benched[seed] = monotonic() + BENCH_SECONDS
+            if answers >= wanted or monotonic() > now + self._timeout * 0.75:
+                break
+        if answers:
+            self.failure, self._misses = None, 0
+        else:
+            # A refusal comes first, lest a wrong password pass for an outage.
+            self.failure = min(failures, key=lambda each: is_outage(*each))
+            self._misses += 1
+            if self._misses == 1:
+                log.warning("a failover would go unnoticed: %s", fault_from(*self.failure))
 
     def _ask(self, seed: Server) -> Chart:
-        was_connected = self._link is not None and self._link.server is seed
-        if not was_connected:
-            self._hang_up()
-        self._link = self._link or Link(seed)
+        was_connected = seed in self._links
+        if not was_connected and not self.deployment.needs_watching:
+            self._hang_up()  # a cluster can have hundreds of nodes
+        link = self._links[seed] = self._links.get(seed) or Link(seed)
         try:
-            return self.deployment.ask(self._link.connected(), seed)
-        except BaseException as error:
-            self._hang_up()
+            return self.deployment.ask(link.connected(), seed)
+        except Exception as error:
+            self._links.pop(seed).close()
             if was_connected and isinstance(error, exceptions.ConnectionError):
                 return self._ask(seed)  # an idle connection may have broken
-            raise
+            if isinstance(error, RedisError):
+                raise
+            raise RedisError(f"its answer could not be used: {error!r}") from error
 
     def _accept(self, chart: Chart) -> None:
-        self.failure, self._misses = None, 0
-        is_old = chart.epoch < self._chart.epoch and monotonic() < self._charted_at + EPOCH_MEMORY
-        if is_old or chart.is_doubtful:
-            self._seeds.rotate(-1)
-        if is_old:
+        if chart.epoch < self._chart.epoch and monotonic() < self._charted_at + EPOCH_MEMORY:
             return
+        if None in chart.owners and len(self._chart.owners) == len(chart.owners):
+            pairs = zip(chart.owners, self._chart.owners, strict=True)
+            chart = chart._replace(owners=[new or old for new, old in pairs])
         self._chart, self._charted_at = chart, monotonic()
         self.primaries = frozenset(chart.owners)
         if chart.members:
@@ -178,8 +193,8 @@ class Scout:
             seeds = [seed for seed in self._seeds if seed.address in wanted]
             new = wanted - {seed.address for seed in seeds}
             self._seeds = deque([*seeds, *map(self._given[0].at, new)])
+            self._benched = {s: until for s, until in self._benched.items() if s in seeds}
 
     def _hang_up(self) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            link.close()
+        while self._links:
+            self._links.popitem()[1].close()

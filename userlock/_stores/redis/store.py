@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from ..base import Busy, Inspection, Request
-from .calls import Acquire, Inspect, Release, Renew
+from .calls import Acquire, Evict, Inspect, Release, Renew
 from .node import Node
 from .router import Router
+from .server import Server
 from .wakeups import Wakeups
 
 
@@ -37,6 +38,14 @@ class RedisStore:
         call = Inspect(key)
         self._servers.exchange([call])
         return call.result()
+
+    def evict(self, key: str, holder_id: str) -> bool:
+        call = Evict(key, holder_id)
+        self._servers.exchange([call])
+        return call.result()
+
+    def primaries(self) -> list[Server]:
+        return self._servers.primaries()
 
     def twin(self) -> "RedisStore":
         return RedisStore(self._servers.twin())

@@ -29,6 +29,8 @@ def several_in(url: str) -> Several | None:
     if not (match := _SEVERAL.fullmatch(url)):
         return None
     kind, path, service = match["kind"].lower(), match["path"], ""
+    if re.search("@.*,.*@", match["login"] or ""):
+        raise LockUsageError("the login comes once, before the first host, and serves for all")
     hosts = [host.strip() for host in match["hosts"].split(",")]
     if kind == "sentinel":
         service, _, db = path.removeprefix("/").partition("/")
@@ -36,7 +38,7 @@ def several_in(url: str) -> Several | None:
             raise LockUsageError("a Sentinel URL names its service: redis+sentinel://host/service")
         if "@" in service:
             raise _malformed()
-        hosts = [each if re.search(r":\d*$", each) else f"{each}:{SENTINEL_PORT}" for each in hosts]
+        hosts = [each if re.search(r":\d+$", each) else f"{each}:{SENTINEL_PORT}" for each in hosts]
         path = f"/{db}"
     start = f"{match['scheme']}://{match['login'] or ''}"
     return Several(kind, [start + host + path + match["query"] for host in hosts], unquote(service))

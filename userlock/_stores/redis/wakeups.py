@@ -8,7 +8,7 @@ from redis import RedisError
 
 from ..._runtime.process import process_id
 from ..._runtime.worker import LINGER, Worker
-from ..base import bells
+from ..base import bells, ring_all_bells
 from .link import Link
 from .record import channel_of
 from .server import Server
@@ -93,5 +93,4 @@ class Wakeups:
         if subscribed != self._subscribed:
             self._subscribed = subscribed
             # Each has missed a wake-up until now, or would from now on: let it look for itself.
-            for bell in bells.get().copy().values():
-                bell.ring()
+            ring_all_bells()

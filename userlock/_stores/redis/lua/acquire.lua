@@ -5,7 +5,8 @@ local place_ms = tonumber(ARGV[3])     -- 0: don't stay in the queue
 local max_waiters = tonumber(ARGV[4])
 local ticket = tonumber(ARGV[5])       -- 0: it has not queued before
 -- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until a holder expires},
--- where holder is 'foreign', 'elsewhere' or 'here' (all are in the caller's process).
+-- where holder is 'foreign', 'elsewhere' or 'here' (all are in the caller's process). One that
+-- leaves the queue also gets the holders, to name in its error.
 
 if redis.call('EXISTS', key, queue, tombstone) == 0 then
   local holder = new_holder('held', now + lease_ms, entry)
@@ -68,4 +69,5 @@ for _, holder in ipairs(holders) do
   if string.sub(holder.entry, 1, #process) ~= process then where = 'elsewhere' end
   first_expiry = math.min(first_expiry, holder.expires)
 end
-return {outcome, digits(ticket), where, first_expiry - now + 1}
+return {outcome, digits(ticket), where, first_expiry - now + 1,
+  outcome ~= 'queued' and described(holders) or nil}

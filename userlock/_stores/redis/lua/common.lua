@@ -59,6 +59,15 @@ local function find_holder(holders, entry)
   end
 end
 
+-- Each as {entry, age in ms, ms left}.
+local function described(holders)
+  local all = {}
+  for i, holder in ipairs(holders) do
+    all[i] = {holder.entry, now - holder.since, holder.expires - now}
+  end
+  return all
+end
+
 local function new_holder(state, expires, entry)
   local fence = digits(now_us)
   local previous = tonumber(redis.call('SET', last_fence, fence, 'PX', FENCE_MEMORY_MS, 'GET'))

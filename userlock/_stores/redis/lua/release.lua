@@ -7,6 +7,15 @@ local holders = read_holders()
 local mine, index = find_holder(holders, entry)
 local found = mine and mine.state == 'held' and mine.fence == fence and 1 or 0
 
+-- Called with one key while a cluster moves the slot. The waiters look again by themselves.
+if not queue then
+  if mine then
+    table.remove(holders, index)
+    write_holders(holders)
+  end
+  return found
+end
+
 if mine and #holders == 1 and tombstone_ms == 0 and redis.call('EXISTS', queue) == 0 then
   redis.call('DEL', key)
   return found

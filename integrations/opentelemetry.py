@@ -1,0 +1,39 @@
+"""A listener that shows each wait for a lock in the request's trace."""
+
+import time
+
+from opentelemetry import trace
+
+from userlock import Event, EventKind
+
+__all__ = ["OpenTelemetryListener"]
+
+_REFUSALS = (EventKind.BUSY, EventKind.UNAVAILABLE)
+
+
+class OpenTelemetryListener:
+    """Adds a span `userlock.wait` under the current one, and a span `userlock.lost` for a loss."""
+
+    def __init__(self, tracer_provider: trace.TracerProvider | None = None) -> None:
+        self._tracer = trace.get_tracer("userlock", tracer_provider=tracer_provider)
+
+    def __call__(self, event: Event) -> None:
+        if event.kind in (EventKind.ACQUIRED, EventKind.FAILED_OPEN, *_REFUSALS):
+            self._record("userlock.wait", event, event.waited)
+        elif event.kind is EventKind.LOST:
+            self._record("userlock.lost", event, event.held)
+
+    def _record(self, name: str, event: Event, seconds: float) -> None:
+        now = time.time_ns()
+        attributes = {
+            "userlock.outcome": event.kind.value,
+            "userlock.user": str(event.user),
+            "userlock.label": event.label,
+        }
+        span = self._tracer.start_span(
+            name, attributes=attributes, start_time=now - int(seconds * 1e9)
+        )
+        if event.kind in (*_REFUSALS, EventKind.LOST):
+            span.set_attribute("error.type", type(event.cause).__name__)
+            span.set_status(trace.StatusCode.ERROR, str(event.cause))
+        span.end(now)

@@ -1,0 +1,51 @@
+"""A listener that keeps Prometheus metrics. No label holds a user."""
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+
+from userlock import Event, EventKind
+
+__all__ = ["PrometheusListener"]
+
+_MOST_LABELS = 500
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 7.5, 15, 60, 120)
+_ENDS_A_WAIT = (EventKind.ACQUIRED, EventKind.BUSY, EventKind.UNAVAILABLE, EventKind.FAILED_OPEN)
+
+
+class PrometheusListener:
+    """Make one for each registry, and give it to every `UserLock` as `on_event`."""
+
+    def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
+        self._labels: set[str] = set()
+        self._events = Counter(
+            "userlock_events", "What happened to requests", ["kind", "label"], registry=registry
+        )
+        self._waits, self._holds = (
+            Histogram(
+                f"userlock_{name}_seconds", about, ["label"], registry=registry, buckets=_BUCKETS
+            )
+            for name, about in [("wait", "Time spent waiting"), ("hold", "Time spent holding")]
+        )
+        self._breakers = Gauge(
+            "userlock_breaker_open",
+            "1 while a server's circuit breaker is open",
+            ["server"],
+            registry=registry,
+            multiprocess_mode="livemax",
+        )
+
+    def __call__(self, event: Event) -> None:
+        label = self._bounded(event.label)
+        self._events.labels(event.kind.value, label).inc()
+        if event.kind in _ENDS_A_WAIT:
+            self._waits.labels(label).observe(event.waited)
+        elif event.kind is EventKind.RELEASED:
+            self._holds.labels(label).observe(event.held)
+        elif event.kind in (EventKind.BREAKER_OPENED, EventKind.BREAKER_CLOSED):
+            self._breakers.labels(event.label).set(event.kind is EventKind.BREAKER_OPENED)
+
+    def _bounded(self, label: str) -> str:
+        """A label that somebody builds from an id would otherwise make series without end."""
+        if len(self._labels) < _MOST_LABELS:
+            self._labels.add(label)
+        # A lone surrogate would fail every scrape.
+        return label.encode(errors="replace").decode() if label in self._labels else "other"

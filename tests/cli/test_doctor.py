@@ -1,0 +1,64 @@
+"""`doctor`."""
+
+import json
+
+import pytest
+
+from userlock._cli import doctor
+
+from ..test_clients import RIGHTS, url_with_rights
+
+
+@pytest.fixture(autouse=True)
+def on_a_busy_machine(monkeypatch):
+    monkeypatch.setattr(doctor, "SLOW_ROUND_TRIP", 60)
+
+
+def troubles(userlock, url, *more):
+    result = userlock("doctor", "--url", url, "--json", *more)
+    report = json.loads(result.out)
+    found = [each for each in report["checks"] if each["level"] != "ok"]
+    assert all(each["fix"] for each in found)
+    assert report["ok"] == (result.status == 0)
+    return result.status, {each["check"]: each["level"] for each in found}
+
+
+def test_a_healthy_server_with_the_documented_rights(userlock, own_server):
+    result = userlock("doctor", "--url", url_with_rights(own_server, RIGHTS))
+    rows = [line.split()[:2] for line in result.out.splitlines()[1:]]
+    assert rows == [["ok", each] for each in ("latency", "version", "eviction", "hold", "wake-up")]
+    assert (result.status, own_server.client.acl_log()) == (0, [])
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
+def test_eviction_is_a_danger_once_memory_is_capped(userlock, own_server, policy):
+    own_server.client.config_set("maxmemory-policy", policy)
+    assert troubles(userlock, own_server.url) == (0, {"eviction": "warning"})
+    own_server.client.config_set("maxmemory", "1gb")
+    assert troubles(userlock, own_server.url) == (1, {"eviction": "danger"})
+
+
+@pytest.mark.parametrize(
+    ("denied", "expected"),
+    [
+        ("resetchannels", (0, {"wake-up": "warning"})),
+        ("-publish", (0, {"wake-up": "warning"})),
+        ("-info", (0, {"ACL": "warning"})),
+        ("-evalsha", (1, {"hold": "danger"})),
+        ("-zadd", (1, {"hold": "danger"})),
+        ("-pexpireat", (1, {"hold": "danger"})),
+        ("-del", (1, {"hold": "danger"})),
+    ],
+)
+def test_missing_rights(userlock, own_server, denied, expected):
+    assert troubles(userlock, url_with_rights(own_server, f"{RIGHTS} {denied}")) == expected
+
+
+def test_missing_replicas(userlock, server):
+    assert troubles(userlock, server.url, "--replicas", 1) == (1, {"hold": "danger"})
+
+
+def test_an_old_or_slow_server(userlock, server, monkeypatch):
+    monkeypatch.setattr(doctor, "SLOW_ROUND_TRIP", 0)
+    monkeypatch.setattr(doctor, "OLDEST_VERSION", (99, 0))
+    assert troubles(userlock, server.url) == (1, {"latency": "warning", "version": "danger"})

@@ -1,0 +1,168 @@
+"""`userlock doctor`: is this deployment fit for locks?"""
+
+import os
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from redis import ResponseError
+
+from .._errors import LockUsageError, UserLockError
+from .._lock import UserLock
+from .._scope import Scope
+from .._stores.base import Request, StoreError
+from .._stores.quorum.store import QuorumStore
+from .._stores.redis.record import channel_of
+from .._stores.redis.server import Server
+from .output import print_json, print_table
+from .servers import ask, connection_to
+
+OK, WARNING, DANGER = "ok", "warning", "danger"
+OLDEST_VERSION = (6, 2)
+SLOW_ROUND_TRIP = 0.01
+WAKE_UP_PATIENCE = 1.0
+ACL_FIX = "grant the rights under 'ACL' in docs/operations.md"
+REACH_FIX = "check the URL, and that the server is up and takes writes"
+
+
+class Finding(NamedTuple):
+    level: str
+    check: str
+    detail: str
+    fix: str | None = None
+
+
+def run_doctor(locks: UserLock, *, as_json: bool) -> int:
+    store = locks._engine().store
+    servers, is_quorum = store.primaries(), isinstance(store, QuorumStore)
+    reports = [list(_check_server(server, is_quorum=is_quorum)) for server in servers]
+    findings = [finding for report in reports for finding in report]
+    if all(report[0].check == "connection" for report in reports):
+        raise StoreError(findings[0].detail)
+    findings.append(_check_hold(locks))
+    if findings[-1].level == OK and not is_quorum:
+        findings.append(_check_wake_up(locks, servers[0]))
+
+    is_fit = all(finding.level != DANGER for finding in findings)
+    if as_json:
+        print_json({"ok": is_fit, "checks": [finding._asdict() for finding in findings]})
+    else:
+        rows = [
+            [f.level, f.check, f"{f.detail}. Fix: {f.fix}" if f.fix else f.detail] for f in findings
+        ]
+        print_table("RESULT CHECK DETAIL", rows)
+    return 0 if is_fit else 1
+
+
+def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
+    try:
+        with connection_to(server) as connection:
+            times = [_timed_round_trip(connection) for _ in range(21)]
+            about = _info(connection)
+    except (StoreError, LockUsageError) as error:
+        # A quorum lives with a minority down, and the hold shows whether it is one.
+        yield Finding(WARNING if is_quorum else DANGER, "connection", str(error), REACH_FIX)
+        return
+
+    latency = statistics.median(times)
+    detail = f"{server.place} answers in {latency * 1000:.2f} ms, and a hold takes two round trips"
+    is_slow = latency > SLOW_ROUND_TRIP
+    yield _finding(
+        WARNING if is_slow else OK, "latency", detail, "move Redis closer, or relieve it"
+    )
+    if "redis_version" not in about:
+        detail = f"{server.place} refuses INFO, so its version and eviction policy are unknown"
+        yield Finding(WARNING, "ACL", detail, "allow +info")
+        return
+
+    version = about["redis_version"]
+    name = f"Valkey {about['valkey_version']}" if "valkey_version" in about else f"Redis {version}"
+    is_old = tuple(map(int, re.findall(r"\d+", version))) < OLDEST_VERSION
+    detail = f"{server.place} runs {name}"
+    yield _finding(DANGER if is_old else OK, "version", detail, "upgrade to 6.2 or later")
+    yield _check_eviction(server, about)
+
+
+def _check_eviction(server: Server, about: dict[str, str]) -> Finding:
+    policy = about.get("maxmemory_policy", "unknown")
+    detail = f"{server.place} has maxmemory-policy {policy}"
+    if policy == "noeviction":
+        return Finding(OK, "eviction", detail)
+    fix = "set maxmemory-policy to noeviction, or give locks a server of their own"
+    if about.get("maxmemory", "0") == "0":
+        return Finding(
+            WARNING, "eviction", f"{detail}, which will drop locks if maxmemory is set", fix
+        )
+    return Finding(DANGER, "eviction", f"{detail}, which drops held locks when memory is full", fix)
+
+
+def _check_hold(locks: UserLock) -> Finding:
+    """Takes every step that a request can, on a user that nobody else has."""
+    store, user = locks._engine().store, ("doctor", os.urandom(8).hex())
+    waiter = Request(locks.key(user), Scope(), "userlock doctor", lease=1, max_waiters=1)
+    try:
+        with locks.hold(user, label="userlock doctor", wait=0) as lease:
+            assert lease._hold is not None
+            store.acquire(waiter, queue=True)
+            locks.inspect(user)
+            waiter.in_doubt = True  # so that it leaves a tombstone
+            steps = [*store.renew([(lease._hold.request, 1)]), *store.release([waiter])]
+        if None in steps or lease.lost or locks.inspect(user).holders:
+            return Finding(DANGER, "hold", "a renewal or release was refused", ACL_FIX)
+    except LockUsageError as error:
+        return Finding(DANGER, "hold", str(error), ACL_FIX)
+    except (UserLockError, StoreError) as error:
+        return Finding(DANGER, "hold", str(error), REACH_FIX)
+    return Finding(OK, "hold", "took, renewed, queued for and released a lock")
+
+
+def _check_wake_up(locks: UserLock, server: Server) -> Finding:
+    """Listens as a process of its own would, while the lock is handed to that process."""
+    store, user, process = (
+        locks._engine().store,
+        ("doctor", os.urandom(8).hex()),
+        os.urandom(8).hex(),
+    )
+    waiter = Request(locks.key(user), Scope(), "userlock doctor", lease=1, max_waiters=1)
+    waiter.token = f"{process}-0"
+    try:
+        with connection_to(server) as connection:
+            ask(connection, "SUBSCRIBE", channel_of(process))
+            with locks.hold(user, label="userlock doctor", wait=0):
+                store.acquire(waiter, queue=True)
+                released_at = time.monotonic()
+            if connection.can_read(WAKE_UP_PATIENCE):
+                delay = (time.monotonic() - released_at) * 1000
+                return Finding(OK, "wake-up", f"a waiter heard of a release after {delay:.2f} ms")
+        detail = "no wake-up came, so a waiter may enter up to 0.5 s late"
+    except (UserLockError, StoreError) as error:
+        detail = f"waiters will poll every 50 ms: {error}"
+    finally:
+        store.release([waiter])
+    return Finding(
+        WARNING, "wake-up", detail, "allow &userlock:wake:* +subscribe +publish in the ACL"
+    )
+
+
+def _finding(level: str, check: str, detail: str, fix: str) -> Finding:
+    return Finding(level, check, detail, None if level == OK else fix)
+
+
+def _timed_round_trip(connection: Any) -> float:
+    started = time.perf_counter()
+    _reply_or_nothing(connection, "TIME")
+    return time.perf_counter() - started
+
+
+def _info(connection: Any) -> dict[str, str]:
+    text = b"".join(_reply_or_nothing(connection, "INFO", part) for part in ("server", "memory"))
+    return dict(re.findall(r"^(\w+):(.*)\r$", text.decode(errors="replace"), re.MULTILINE))
+
+
+def _reply_or_nothing(connection: Any, *command: str) -> Any:
+    try:
+        return ask(connection, *command)
+    except ResponseError:
+        return b""

@@ -1,0 +1,25 @@
+"""Plain commands to one server, for the verbs that need more than the lock's scripts."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from redis import RedisError
+
+from .._stores.redis.faults import fault_from
+from .._stores.redis.link import Link
+from .._stores.redis.server import Server
+
+
+@contextmanager
+def connection_to(server: Server) -> Iterator[Any]:
+    try:
+        with closing(Link(server)) as link:
+            yield link.connected()
+    except RedisError as error:
+        raise fault_from(error, server) from error
+
+
+def ask(connection: Any, *command: object) -> Any:
+    connection.send_command(*command)
+    return connection.read_response()

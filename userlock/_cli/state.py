@@ -1,0 +1,117 @@
+"""`status`, `list` and `release`."""
+
+import re
+import sys
+import time
+from dataclasses import asdict
+from urllib.parse import unquote
+
+from .._errors import LockUsageError
+from .._lock import UserLock
+from .._stores.base import Contender, Inspection, StoreError
+from .._stores.quorum.store import QuorumStore
+from .._stores.redis.server import Server
+from .._user import User
+from .output import complain, print_json, print_table, printable
+from .servers import ask, connection_to
+
+WATCH_INTERVAL = 1.0
+CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def show_status(locks: UserLock, user: User, *, as_json: bool) -> int:
+    state = locks.inspect(user)
+    if as_json:
+        print_json(_record(locks, user, state))
+    elif state.holders or state.waiters:
+        rows = [_row("holds", each) for each in state.holders]
+        rows += [_row("waits", each) for each in state.waiters]
+        print_table("STATE ID LABEL SCOPE HOST PID AGE LEFT", rows)
+    else:
+        print(f"{printable(user)} is free")
+    return 0
+
+
+def list_locks(locks: UserLock, *, as_json: bool, watch: bool) -> int:
+    while True:
+        users, is_complete = _locked_users(locks)
+        states = [(user, state) for user in users if (state := locks.inspect(user)).holders]
+        states.sort(key=lambda each: (-len(each[1].waiters), -(each[1].holders[0].age or 0)))
+        if watch and not as_json and sys.stdout.isatty():
+            print(CLEAR_SCREEN, end="")
+        if as_json:
+            print_json([_record(locks, user, state) for user, state in states])
+        elif states:
+            rows = [
+                [u, len(s.waiters), len(s.holders), *_row("", s.holders[0])[2:]] for u, s in states
+            ]
+            print_table("USER WAITERS HOLDERS LABEL SCOPE HOST PID AGE LEFT", rows)
+        else:
+            print("no lock is held", flush=True)
+        if not watch:
+            return 0 if is_complete else 1
+        time.sleep(WATCH_INTERVAL)
+
+
+def release_holder(locks: UserLock, user: User, holder_id: str, *, as_json: bool) -> int:
+    holders = {holder.id: holder for holder in locks.inspect(user).holders}
+    if holder_id in holders and holders[holder_id].foreign:
+        raise LockUsageError(f"another service holds {user}, and its lock is never touched")
+    if holder_id not in holders or not locks._engine().store.evict(locks.key(user), holder_id):
+        raise LockUsageError(f"{holder_id!r} does not hold {user}; see `userlock status`")
+    holder = holders[holder_id]
+    if as_json:
+        print_json({"user": str(user), "released": asdict(holder)})
+    else:
+        print(f"released {printable(holder_id)}")
+    complain(
+        f"warning: {holder.label!r} may still be running, as pid {holder.pid} on {holder.host}"
+    )
+    return 0
+
+
+def _locked_users(locks: UserLock) -> tuple[set[User], bool]:
+    """Also says whether enough servers answered for that to be all of them."""
+    store = locks._engine().store
+    servers = store.primaries()
+    users: set[User] = set()
+    failures = []
+    for server in servers:
+        try:
+            users |= _scan(locks, server)
+        except StoreError as failure:
+            failures.append(failure)
+    may_fail = len(servers) // 2 if isinstance(store, QuorumStore) else 0
+    if failures and (len(failures) == len(servers) or len(failures) > may_fail > 0):
+        raise failures[0]
+    for each in failures:
+        complain(f"warning: {each}")
+    return users, len(failures) <= may_fail
+
+
+def _scan(locks: UserLock, server: Server) -> set[User]:
+    start = f"{locks._prefix}:"
+    pattern = re.sub(r"[][*?\\]", r"\\\g<0>", start) + "*"
+    users, cursor = set(), None
+    with connection_to(server) as connection:
+        while cursor != b"0":
+            cursor, keys = ask(connection, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+            for key in keys:
+                region, _, id_text = key.decode(errors="replace")[len(start) :].partition(":")
+                try:
+                    users.add(User(region, unquote(id_text)))
+                except LockUsageError:
+                    continue  # some other key with this prefix
+    return users
+
+
+def _record(locks: UserLock, user: User, state: Inspection) -> dict[str, object]:
+    return {"user": str(user), "key": locks.key(user), **asdict(state)}
+
+
+def _row(state: str, each: Contender) -> list[object]:
+    scope = ",".join(sorted(each.resources or ["user"])) + " (shared)" * each.shared
+    times = [
+        None if seconds is None else f"{seconds:.1f}s" for seconds in (each.age, each.time_left)
+    ]
+    return [state, each.id, each.label, scope, each.host, each.pid, *times]

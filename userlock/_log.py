@@ -1,0 +1,18 @@
+"""The logger, for faults that would otherwise be logged with every request."""
+
+import logging
+from math import inf
+from time import monotonic
+
+log = logging.getLogger("userlock")
+
+QUIET_SECONDS = 60.0
+
+_last_logged: dict[str, float] = {}
+
+
+def log_sparingly(message: str, *arguments: object, exc_info: bool = False) -> None:
+    """Log an error, unless the same message was logged in the last minute."""
+    if monotonic() > _last_logged.get(message, -inf) + QUIET_SECONDS:
+        _last_logged[message] = monotonic()
+        log.error(f"{message} (logged once a minute at most)", *arguments, exc_info=exc_info)
