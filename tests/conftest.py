@@ -8,7 +8,7 @@ from userlock import UserLock, _log
 from userlock._local import table
 from userlock._runtime import native
 from userlock._stores import memory
-from userlock._stores.base import bells
+from userlock._stores.base import waiting
 
 from .support import PATCHED, until
 from .support.actors import Program, visit
@@ -59,7 +59,7 @@ def nothing_left_behind():
     """Runs after every test, once its locks are closed."""
     yield
     until(lambda: background_threads() == 0, patience=5)
-    holders = [table.get()._users, bells.get()]
+    holders = [table.get()._users, waiting.get()]
     holders += [store._entries for store in memory._stores.get().values()]
     leftovers = [name for holder in holders for name in holder]
     for holder in holders:

@@ -78,7 +78,7 @@ def locks(url, connect, monkeypatch):
 def assert_nothing_is_left(locks):
     assert locks.current() is None
     until(lambda: is_free(locks) and is_free(locks, OTHER) and not table.get()._users)
-    assert base.bells.get() == {}
+    assert base.waiting.get() == {}
 
 
 def test_in_a_plain_hold(locks):

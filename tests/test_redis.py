@@ -207,7 +207,7 @@ def test_callers_that_arrive_during_a_round_trip_share_the_next(proxy, connect):
     locks = connect(proxy.url, redis_timeout=20)
     proxy.delay_request(hang_up=False)
     holders = [Holder(locks, ("KR", number)) for number in range(20)]
-    until(lambda: len(base.bells.get()) == 20 and proxy.delayed)
+    until(lambda: len(base.waiting.get()) == 20 and proxy.delayed)
     proxy.cut_connections()
     for holder in holders:
         holder.entered()

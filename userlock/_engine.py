@@ -8,8 +8,10 @@ from tenacity import RetryCallState
 from ._events import Listener, Reporter
 from ._hold import TAKEN, Hold
 from ._keeper import Keeper
+from ._local import table
+from ._runtime.process import this_process
 from ._stores import Backend
-from ._stores.base import Store, bells, ring_all_bells
+from ._stores.base import Request, Store, waiting, wake_all
 
 RetryWait = Callable[[RetryCallState], float]
 
@@ -18,11 +20,14 @@ class Engine:
     def __init__(
         self,
         backend: Backend,
+        namespace: str,
         timeout: float,
         retry_wait: RetryWait | None,
         listeners: tuple[Listener, ...],
     ) -> None:
         self.address = backend.address
+        self.namespace = namespace
+        self.process, self.table, self.waiting = this_process(), table.get(), waiting.get()
         self.reporter = Reporter(listeners)
         self.store = backend.open(self.reporter.note_breaker)
         self._timeout = timeout
@@ -42,36 +47,40 @@ class Engine:
 
     def release(self, holds: Sequence[Hold]) -> None:
         """Release ended holds in one round trip. What that doesn't settle goes to the keeper."""
+        stored: dict[Request, Hold] = {}
         for hold in holds:
-            self.keeper_of(hold).forget(hold)
+            request, keeper = hold.request, self.keeper_of(hold)
+            keeper.forget(hold)
             if hold.degraded:  # Redis was down, so waiting for it would only cost a timeout
-                self.keeper_of(hold).give_up(hold)
-        stored = [hold for hold in holds if hold.request.needs_release and not hold.degraded]
-        answers = self.store.release([hold.request for hold in stored]) if stored else []
-        for hold, found in zip(stored, answers, strict=True):
-            if found is None:
-                self.keeper_of(hold).give_up(hold)
-            # Past its lease the grant may have expired after the block ended, which is no loss.
-            elif not found and hold.began and monotonic() < hold.valid_until:
-                hold.lose(TAKEN)
+                keeper.give_up(hold)
+            elif request.standing or request.in_doubt:
+                stored[request] = hold
+        if stored and (answers := self.store.release([*stored])) != [True]:
+            for hold, found in zip(stored.values(), answers, strict=True):
+                if found is None:
+                    self.keeper_of(hold).give_up(hold)
+                # Past its lease the grant may have expired after the block ended, which is no loss.
+                elif not found and hold.began and monotonic() < hold.valid_until:
+                    hold.lose(TAKEN)
         for hold in holds:
-            hold.report_end()
+            if hold.has_news():
+                hold.report_end()
 
     def abandon(self, hold: Hold) -> None:
         """Release an ended hold in the background. This never blocks."""
-        bells.get().pop(hold.request.token, None)
+        self.waiting.pop(hold.request.token, None)
         self.keeper_of(hold).give_up(hold)
 
     def swap_store(self, store: Store) -> None:
         """For a test's outage: waiters and keepers go on with `store` at once."""
         self.store = store
-        ring_all_bells()
+        wake_all()
         for keeper in self._keepers.copy().values():
             keeper.retry_now()
 
     def close(self) -> None:
         self.closed = True
-        ring_all_bells()
+        wake_all()
         for keeper in self._keepers.copy().values():
             keeper.close()
         self.store.close()

@@ -2,8 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Hashable
 from math import inf
+from os import getpid
 from time import monotonic
 from typing import TypeVar
 
@@ -12,9 +12,9 @@ from ._events import Event, EventKind, Reporter
 from ._log import log
 from ._options import Options
 from ._runtime import native
-from ._runtime.process import process_id
-from ._scope import Scope
-from ._stores.base import Request
+from ._runtime.process import Process
+from ._scope import WHOLE_USER, Scope
+from ._stores.base import Request, margin
 from ._user import User
 
 E = TypeVar("E", bound=UserLockError)
@@ -31,61 +31,60 @@ class Hold:
     """Shared by the nested blocks that re-enter it, and ended by the last of them."""
 
     __slots__ = (
-        "_announced", "_greenlet", "_left_at", "_loss", "_mutex", "_process", "_reported",
+        "_announced", "_greenlet", "_left_at", "_loss", "_mutex", "_reported",
         "_reporter", "_thread", "_valid_until", "began", "began_at", "cap", "degraded", "due",
-        "ended", "levels", "listed", "name", "options", "request", "user", "waited",
+        "ended", "levels", "listed", "name", "options", "outage", "request", "user", "waited",
     )  # fmt: skip
 
     def __init__(
-        self, address: Hashable, key: str, user: User, options: Options, reporter: Reporter
+        self,
+        process: Process,
+        address: str,
+        key: str,
+        user: User,
+        options: Options,
+        reporter: Reporter,
     ) -> None:
+        _, lease, max_hold, max_waiters, _, resources, shared, label = options
+        scope = Scope(resources, shared) if resources or shared else WHOLE_USER
+        lease = lease if lease < max_hold else max_hold
+        self.request = Request(key, scope, label, lease, max_waiters, process)
         self.name = (address, key)
         self.user = user
         self.options = options
-        self.request = Request(
-            key,
-            Scope(options.resources, options.shared),
-            options.label,
-            min(options.lease, options.max_hold),
-            options.max_waiters,
-        )
         self.levels: set[object] = set()
-        self.degraded = False
+        self.outage: BaseException | None = None  # that it has failed open under
+        self.degraded = self.began = self.ended = False
         self.listed = False  # the process's table or the keeper may know of it
-        self.began = False
-        self.ended = False
         self.waited = self.began_at = 0.0
-        self._left_at = inf
-        self._reporter = reporter
-        self._announced = False
         self.cap = inf  # when max_hold runs out
         self.due = inf  # when the keeper should next look at it
-        self._valid_until = inf
+        self._valid_until = self._left_at = inf
         self._loss: str | None = None
-        self._reported = False
+        self._reporter = reporter
+        self._reported = self._announced = False
         self._mutex = native.new_reentrant_lock()  # a finalizer may run while it is held
-        self._process = process_id()
         self._thread = native.thread_id()
         # Only with a hub: collecting a plain thread's greenlet after its end can crash Python.
         self._greenlet = native.current_greenlet() if native.current_hub() is not None else None
 
     @property
     def inherited(self) -> bool:
-        return self._process != process_id()
+        return self.request.process.pid != getpid()
 
     @property
     def valid_until(self) -> float:
         return min(self._valid_until, self.cap)
 
-    def begin(self, asked_at: float, *, capped: bool) -> None:
-        """Start the clocks, from before the store was asked."""
-        self.began, self.began_at = True, monotonic()
+    def begin(self, asked_at: float, seconds: float, now: float, capped: bool) -> None:
+        """Start the clocks, from before the store was asked for a grant of so many seconds."""
+        self.began, self.began_at = True, now
         if capped:
             self.cap = asked_at + self.options.max_hold
         if self.degraded:
             self.due = self.cap
         else:
-            self._count_on(asked_at, self.request.lease)
+            self._count_on(asked_at, seconds)
 
     def start_cap(self, delay: float = 0.0) -> None:
         """Start max_hold, for a user that was held while its block waited for something else."""
@@ -122,17 +121,19 @@ class Hold:
 
     def drop_level(self, level: object) -> None:
         with self._mutex:
-            self.loss()
+            now = monotonic()
+            if now >= self._valid_until or now >= self.cap:
+                self.loss()
             self.levels.discard(level)
-            self.ended = not self.levels
-            if self.ended:
-                self._left_at = min(self._left_at, monotonic())
+            if not self.levels and not self.ended:
+                self._left_at, self.ended = now, True
 
-    def report_start(self, outage: BaseException | None) -> None:
+    def report_start(self) -> None:
         self._announced = True
         kind = EventKind.FAILED_OPEN if self.degraded else EventKind.ACQUIRED
-        cause = outage if self.degraded else None
-        self._reporter.emit(Event(kind, self.user, self.options.label, self.waited, cause=cause))
+        self._reporter.emit(
+            Event(kind, self.user, self.options.label, self.waited, cause=self.outage)
+        )
 
     def report_end(self) -> None:
         """Safe to repeat."""
@@ -142,7 +143,7 @@ class Hold:
             self._emit(EventKind.RELEASED)
 
     def has_news(self) -> bool:
-        return self._announced or bool(self._loss and not self._reported)
+        return self._announced or (self._loss is not None and not self._reported)
 
     def report_loss(self) -> None:
         """Report a loss once, from whichever thread gets here first."""
@@ -178,18 +179,15 @@ class Hold:
         self._reporter.emit(Event(kind, self.user, self.options.label, self.waited, held, cause))
 
     def _count_on(self, asked_at: float, seconds: float) -> None:
-        seconds = min(seconds, self.request.good_for)
+        if seconds > self.request.good_for:
+            seconds = self.request.good_for
         self._valid_until = asked_at + seconds - margin(seconds)
-        renew_at = asked_at + seconds / RENEWALS_PER_LEASE
-        self.due = self.valid_until if self.is_on_last_lease() else min(renew_at, self.cap)
+        self.due = asked_at + seconds / RENEWALS_PER_LEASE
+        if self._valid_until + self.request.lease >= self.cap:
+            self.due = self.valid_until if self.is_on_last_lease() else min(self.due, self.cap)
 
     def _stack(self) -> str:
         # A greenlet has a frame of its own only while it is switched out.
         frame = getattr(self._greenlet, "gr_frame", None)
         frame = frame or sys._current_frames().get(self._thread)
         return "".join(traceback.format_stack(frame)).rstrip() if frame else "(it has ended)"
-
-
-def margin(seconds: float) -> float:
-    """How much sooner than the store a holder gives up: for clock drift, and Redis's whole ms."""
-    return min(seconds * 0.01 + 0.001, seconds / 4)

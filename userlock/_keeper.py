@@ -32,6 +32,7 @@ class Keeper:
         self._reporter = reporter
         self._callers_store = callers_store
         self._twinned: Store | None = None
+        self._table = table.get()
         self._own_store: Store | None = None
         self._holds: dict[Hold, None] = {}
         self._handed_over: deque[Hold] = deque()
@@ -44,13 +45,13 @@ class Keeper:
 
     def keep(self, hold: Hold) -> None:
         self._holds[hold] = None
-        if not self._closed:
-            self._worker.wake_by(hold.due)
+        if hold.due <= self._worker.wakes_at and not self._closed:
+            self._worker.wake()
 
     def forget(self, hold: Hold) -> None:
         """Drop an ended hold from the process."""
         self._holds.pop(hold, None)
-        table.get().leave(hold)
+        self._table.leave(hold)
         hold.listed = False
 
     def give_up(self, hold: Hold) -> None:

@@ -1,6 +1,7 @@
 """What a block knows about its lock."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from os import getpid
 
 from ._engine import Engine
 from ._hold import Hold
@@ -11,14 +12,29 @@ from ._user import User
 class Lease:
     """One block's hold on one user. `UserLock` makes these; nothing here asks Redis."""
 
-    __slots__ = ("_engine", "_hold", "_left_intact", "_namespace", "_open", "_owner", "_waited")
+    __slots__ = (
+        "_engine",
+        "_hold",
+        "_holdings",
+        "_left_intact",
+        "_namespace",
+        "_open",
+        "_owner",
+        "_waited",
+    )
 
     def __init__(
-        self, engine: Engine, namespace: Hashable, owner: object, hold: Hold | None
+        self,
+        engine: Engine,
+        namespace: str,
+        owner: object,
+        holdings: "dict[Lease, None]",
+        hold: Hold | None,
     ) -> None:
         self._engine = engine
         self._namespace = namespace
         self._owner = owner
+        self._holdings = holdings  # its owner's open leases
         self._hold = hold  # None when anonymous
         self._waited = 0.0
         self._open = True
@@ -79,8 +95,9 @@ class Lease:
     def _close(self) -> Hold | None:
         """End this level, and return the hold if no level is left. Safe to repeat."""
         was_open, self._open = self._open, False
+        self._holdings.pop(self, None)
         hold = self._hold
-        if hold is None or hold.inherited:
+        if hold is None or hold.request.process.pid != getpid():
             return None
         hold.drop_level(self)
         if was_open and not hold.ended:

@@ -1,6 +1,5 @@
 """The process's own table of holds, which keeps a user's requests apart while failing open."""
 
-from collections.abc import Hashable
 from time import monotonic
 
 from ._hold import Hold
@@ -15,12 +14,15 @@ class LocalTable:
     def __init__(self) -> None:
         self._mutex = native.new_reentrant_lock()
         # For each user, its holds in arrival order, and whether each has entered its block.
-        self._users: dict[Hashable, dict[Hold, bool]] = {}
+        self._users: dict[tuple[str, str], dict[Hold, bool]] = {}
 
     def enter(self, hold: Hold) -> bool:
         """Enter if nothing is in the way. Otherwise take a place, to be rung when one leaves."""
+        hold.listed = True
+        alone = {hold: True}
+        if self._users.setdefault(hold.name, alone) is alone:  # one step, so it needs no mutex
+            return True
         with unheld(self._mutex):
-            hold.listed = True
             holds = self._users.setdefault(hold.name, {})
             holds.setdefault(hold, False)
             earlier = True
@@ -32,7 +34,7 @@ class LocalTable:
             holds[hold] = True
             return True
 
-    def running(self, name: Hashable) -> list[Hold]:
+    def running(self, name: tuple[str, str]) -> list[Hold]:
         """A user's holds that are inside their blocks."""
         with unheld(self._mutex):
             holds = self._users.get(name, {})
@@ -46,13 +48,14 @@ class LocalTable:
 
     def leave(self, hold: Hold) -> None:
         with unheld(self._mutex):
-            holds = self._users.get(hold.name, {})
+            if (holds := self._users.get(hold.name)) is None:
+                return
             holds.pop(hold, None)
             if not holds:
-                self._users.pop(hold.name, None)
-            for other, entered in holds.items():
-                if not entered:
-                    other.request.bell.ring()
+                del self._users[hold.name]
+            for other in holds:
+                if not holds[other]:
+                    other.request.wake()
 
 
 def _is_in_the_way(other: Hold, hold: Hold, *, entered: bool, earlier: bool) -> bool:

@@ -89,21 +89,23 @@ class UserLock:
         self._region = None if region is None else region_text(region)
         self._prefix = prefix_text(prefix)
         self._backend = backend_for(redis, timeout, check_count("replicas", replicas))
-        self._namespace = (self._backend.address, self._prefix)
+        self._namespace = f"{self._backend.address} {self._prefix!r}"
         self._engines = PerProcess(
-            partial(Engine, self._backend, timeout, retry_wait, self._listeners)
+            partial(Engine, self._backend, self._namespace, timeout, retry_wait, self._listeners)
         )
+        self._defaults_by_caller: dict[str, Options] = {}
         self._closed = False
 
     def hold(
         self, user: UserLike | None, **options: Unpack[HoldOptions]
     ) -> AbstractContextManager[Lease, None]:
         """Lock one user for a `with` block. None is anonymous, and takes no lock."""
-        users = self._by_key([] if user is None else [user])
-        result = itemgetter(next(iter(users), ANONYMOUS))
-        return Block(
-            self._engine, self._namespace, users, self._options_for_caller(options), result
-        )
+        settings = self._options_for_caller(options)
+        if user is None:
+            return Block(self._engine, {}, settings, itemgetter(ANONYMOUS))
+        user = to_user(user, self._region)
+        key = key_of(self._prefix, user)
+        return Block(self._engine, {key: user}, settings, itemgetter(key))
 
     def hold_all(
         self, *users: UserLike, **options: Unpack[HoldOptions]
@@ -114,7 +116,6 @@ class UserLock:
         keys = [self.key(user) for user in users]
         return Block(
             self._engine,
-            self._namespace,
             self._by_key(users),
             self._options_for_caller(options),
             lambda leases: tuple([leases[key] for key in keys]),
@@ -219,8 +220,11 @@ class UserLock:
         return by_key
 
     def _options_for_caller(self, given: HoldOptions) -> Options:
-        label = label_from(sys._getframe(2).f_code.co_qualname)
-        return self._defaults._replace(**{"label": label, **check_options(given)})
+        name = sys._getframe(2).f_code.co_qualname
+        if (options := self._defaults_by_caller.get(name)) is None:
+            options = self._defaults._replace(label=label_from(name))
+            self._defaults_by_caller[name] = options
+        return options.updated(check_options(given)) if given else options
 
     def _note_read_only(self, label: str) -> None:
         if self._listeners:
@@ -229,7 +233,7 @@ class UserLock:
     def _plan(
         self, users: Sequence[object], options: Mapping[str, Any], within: float = inf
     ) -> Block[Mapping[str, Lease]]:
-        settings = self._defaults._replace(**options)
+        settings = self._defaults.updated(options)
         if within < settings.wait:
             settings = settings._replace(wait=max(within, 0))
-        return Block(self._engine, self._namespace, self._by_key(users), settings, dict)
+        return Block(self._engine, self._by_key(users), settings, dict)

@@ -44,6 +44,9 @@ class Options(NamedTuple):
     shared: bool = False
     label: str = ""
 
+    def updated(self, changes: Mapping[str, Any]) -> "Options":
+        return tuple.__new__(Options, map(changes.get, self._fields, self))
+
 
 def check_options(given: Mapping[str, object]) -> dict[str, Any]:
     """Turn options as people type them into fields of `Options`."""

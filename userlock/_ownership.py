@@ -1,74 +1,106 @@
 """Which leases the running thread or greenlet owns."""
 
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from ._errors import LockUsageError
 from ._lease import Lease
-from ._runtime import native
+from ._runtime.native import caller
 
 Y = TypeVar("Y")
 S = TypeVar("S")
 R = TypeVar("R")
 
-# A context can be copied to another thread or greenlet, so each lease also names its owner.
-_leases: ContextVar[tuple[Lease, ...]] = ContextVar("userlock.leases", default=())
-_thread_state = native.new_thread_local()
+
+class Holdings:
+    """Open leases of one owner, oldest first. A context can be copied to another thread or
+    greenlet, so they count only for their owner.
+    """
+
+    __slots__ = ("greatest_key", "is_in_custody", "leases", "outer", "owner_id")
+
+    def __init__(self, owner_id: int, outer: "Holdings | None") -> None:
+        self.owner_id = owner_id  # no other has it meanwhile, as each lease keeps its owner alive
+        while outer is not None and not outer.leases:
+            outer = outer.outer
+        self.outer: Holdings | None = outer
+        self.leases: dict[Lease, None] = {}  # a lease takes itself out
+        self.greatest_key = ""  # of all that it ever had
+        self.is_in_custody = False
+
+    def with_outer(self) -> "list[Holdings]":
+        """This and the outer ones that count for the caller, outermost first."""
+        owner_id, found = id(caller()), []
+        holdings: Holdings | None = self
+        while holdings is not None:
+            if holdings.owner_id == owner_id:
+                found.append(holdings)
+            holdings = holdings.outer
+        return found[::-1]
 
 
-def caller() -> object:
-    """An object that stands for the running greenlet or thread. A thread's id could be reused."""
-    greenlet = native.current_greenlet()
-    if greenlet is not None and greenlet.parent is not None:
-        return greenlet
-    return _thread_state.__dict__
+_holdings: ContextVar[Holdings | None] = ContextVar("userlock.holdings", default=None)
 
 
-def owned(namespace: Hashable) -> list[Lease]:
+def holdings_of(owner: object) -> Holdings:
+    """Where the caller's next leases go."""
+    holdings = _holdings.get()
+    # An empty one is not used again: the next request may run in a copy of this context.
+    is_in_use = holdings is not None and (holdings.leases or holdings.is_in_custody)
+    if holdings is None or not is_in_use or holdings.owner_id != id(owner):
+        holdings = Holdings(id(owner), holdings)
+        _holdings.set(holdings)
+    return holdings
+
+
+def owned(namespace: str) -> list[Lease]:
     """The caller's open leases under one prefix and address, outermost first."""
-    leases = _leases.get()
-    if not leases:
-        return []
-    owner = caller()
+    innermost = _holdings.get()
     return [
         lease
-        for lease in leases
+        for holdings in (innermost.with_outer() if innermost else ())
+        for lease in holdings.leases.copy()
         if lease._open
-        and lease._owner is owner
         and lease._namespace == namespace
         and not (lease._hold and lease._hold.inherited)
     ]
 
 
-def update(*new: Lease) -> None:
-    """Add leases to the caller's, and drop those that have ended."""
-    _leases.set((*[lease for lease in _leases.get() if lease._open], *new))
-
-
 class Custody:
     """The leases of work that is put down and taken up again, such as a generator."""
 
-    __slots__ = ("_outer", "_own")
+    __slots__ = ("_before", "_is_resumed", "_own")
 
     def __init__(self) -> None:
-        self._own: tuple[Lease, ...] = ()
-        self._outer: tuple[Lease, ...] | None = None  # the caller's own, while it has ours too
+        self._own = Holdings(0, None)
+        self._own.is_in_custody = True
+        self._before: Holdings | None = None
+        self._is_resumed = False
 
     def resume(self) -> None:
         """The caller owns them from now on, and any lease that it takes joins them."""
-        _adopt(self._own)
-        self._outer = outer = _leases.get()
-        _leases.set(outer + self._own)
+        own, before, owner = self._own, _holdings.get(), caller()
+        if own.owner_id != id(owner):
+            _adopt(own, owner)
+        if before is not own:
+            own.outer = Holdings(0, before).outer
+            self._before, self._is_resumed = before, True
+            _holdings.set(own)
 
     def suspend(self) -> None:
         """The caller is a stranger to them again. Safe to repeat."""
-        if (outer := self._outer) is not None:
-            leases = _leases.get()
-            self._own = tuple([lease for lease in leases if lease not in outer])
-            _leases.set(tuple([lease for lease in leases if lease in outer]))
-            self._outer = None
+        if self._is_resumed:
+            if _holdings.get() is self._own:
+                _holdings.set(self._before)
+            else:  # other work was taken up since, and has not been put down
+                _unlink(self._own)
+            self._before, self._is_resumed, self._own.outer = None, False, None
+
+    def end(self) -> None:
+        """No later lease joins them."""
+        self._own.is_in_custody = False
 
 
 def isolated(make: Callable[[], Generator[Y, S, R]], custody: Custody) -> Generator[Y, S, R]:
@@ -92,14 +124,23 @@ def isolated(make: Callable[[], Generator[Y, S, R]], custody: Custody) -> Genera
                 resume, value = generator.throw, error
 
 
-def _adopt(leases: tuple[Lease, ...]) -> None:
-    owner = caller()
+def _unlink(holdings: Holdings) -> None:
+    inner = _holdings.get()
+    while inner is not None:
+        if inner.outer is holdings:
+            inner.outer = holdings.outer
+        inner = inner.outer
+
+
+def _adopt(holdings: Holdings, owner: object) -> None:
+    leases = holdings.leases.copy()
     for lease in leases:
-        if lease._open and lease._owner is not owner:
-            if (hold := lease._hold) and not hold.levels <= set(leases):
-                raise hold.error(
-                    LockUsageError,
-                    f"this generator shares its hold on {hold.request.key!r} with another block, "
-                    "so only the thread or greenlet that started it may resume it",
-                )
-            lease._owner = owner
+        if (hold := lease._hold) and not hold.levels <= leases.keys():
+            raise hold.error(
+                LockUsageError,
+                f"this generator shares its hold on {hold.request.key!r} with another block, "
+                "so only the thread or greenlet that started it may resume it",
+            )
+    for lease in leases:
+        lease._owner = owner
+    holdings.owner_id = id(owner)

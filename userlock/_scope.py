@@ -25,3 +25,6 @@ class Scope(NamedTuple):
     def __str__(self) -> str:
         part = "the whole user" if self.resources is None else repr(sorted(self.resources))
         return f"{part} ({'shared' if self.shared else 'exclusive'})"
+
+
+WHOLE_USER = Scope()

@@ -11,6 +11,7 @@ from ._errors import LockUsageError
 Name: TypeAlias = str | int | UUID | Enum
 
 MAX_NAME_LENGTH = 256
+_BIG = 10**30
 # A brace would move the helper keys to another cluster slot than the key's own.
 _ID_ESCAPES = str.maketrans({"%": "%25", "{": "%7B", "}": "%7D"})
 
@@ -23,18 +24,24 @@ class User:
     id: str
 
     def __init__(self, region: Name, id: Name) -> None:
-        object.__setattr__(self, "region", region_text(region))
-        object.__setattr__(self, "id", name_text(id, "a user's id"))
+        _set_region(self, region_text(region))
+        _set_id(self, name_text(id, "a user's id"))
 
     def __str__(self) -> str:
         return f"{self.region}:{self.id}"
 
+
+_set_region, _set_id = vars(User)["region"].__set__, vars(User)["id"].__set__  # it is frozen
 
 UserLike: TypeAlias = User | tuple[Name, Name] | Name
 
 
 def name_text(value: object, what: str) -> str:
     """The one spelling of a region, an id or a resource."""
+    if type(value) is int and -_BIG < value < _BIG:
+        return str(value)
+    if type(value) is str and value.isascii() and 0 < len(value) <= MAX_NAME_LENGTH:
+        return value
     if isinstance(value, Enum):
         value = value.value
     if isinstance(value, str):
@@ -69,6 +76,8 @@ def prefix_text(value: object) -> str:
 
 
 def to_user(value: object, default_region: str | None) -> User:
+    if type(value) is int and default_region is not None:
+        return User(default_region, value)
     if isinstance(value, User):
         return value
     if isinstance(value, tuple) and len(value) == 2:
@@ -88,4 +97,5 @@ def to_user(value: object, default_region: str | None) -> User:
 
 
 def key_of(prefix: str, user: User) -> str:
-    return f"{prefix}:{user.region}:{user.id.translate(_ID_ESCAPES)}"
+    id_text = user.id if user.id.isalnum() else user.id.translate(_ID_ESCAPES)
+    return f"{prefix}:{user.region}:{id_text}"

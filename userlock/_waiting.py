@@ -1,7 +1,8 @@
 """Getting one hold: the tries, the sleeps between them, and the outage policy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
+from os import getpid
 from time import monotonic
 from typing import NamedTuple
 
@@ -16,11 +17,19 @@ from ._errors import (
     QueueFull,
     WouldDeadlock,
 )
-from ._hold import Hold, margin
-from ._local import table
+from ._hold import Hold
 from ._outage import Decision, Outage, decide
 from ._refusals import busy_error
-from ._stores.base import KEEP_ALIVE, POLL, Contender, StoreDown, StoreError, Unconfirmed, bells
+from ._stores.base import (
+    KEEP_ALIVE,
+    POLL,
+    Busy,
+    Contender,
+    StoreDown,
+    StoreError,
+    Unconfirmed,
+    margin,
+)
 
 SHORTEST_SLEEP = 0.001
 _after_errors = wait_random_exponential(multiplier=POLL, max=KEEP_ALIVE)
@@ -35,21 +44,20 @@ class _NotYet(NamedTuple):
 
 
 class Wait:
-    """`in_order` says that waiting can't deadlock; `capped`, that max_hold starts on entry."""
+    """`capped` says that max_hold starts on entry."""
 
-    def __init__(
-        self, engine: Engine, hold: Hold, started: float, *, in_order: bool, capped: bool
-    ) -> None:
+    may_queue: Callable[[], bool] | None = None
+    """Set if waiting could deadlock. It is asked when the user proves busy."""
+    _is_last_try = _held_elsewhere = _has_asked_twice = False
+    _holders: Sequence[Contender] = ()
+    _failed_open: StoreDown | None = None
+
+    def __init__(self, engine: Engine, hold: Hold, started: float, capped: bool) -> None:
         self._engine = engine
         self._hold = hold
         self._started = started
         self._deadline = started + hold.options.wait
-        self._in_order = in_order
         self._capped = capped
-        self._is_last_try = False
-        self._held_elsewhere = False
-        self._holders: Sequence[Contender] = ()
-        self._failed_open: StoreDown | None = None
 
     def run(self, outage: StoreDown | None) -> StoreDown | None:
         """Return once the hold has begun. On an error, the caller gives up what it may have.
@@ -57,8 +65,8 @@ class Wait:
         A block's users pass on the outage that they failed open under. Past their one deadline,
         that stands in for a try, which would cost each of them another timeout.
         """
-        request, waiting = self._hold.request, bells.get()
-        waiting[request.token] = request.bell  # first: the wake-up may overtake the reply
+        request, waiting = self._hold.request, self._engine.waiting
+        waiting[request.token] = request  # first: the wake-up may overtake the reply
         try:
             if outage is not None and monotonic() >= self._deadline:
                 self._is_last_try = True
@@ -77,11 +85,11 @@ class Wait:
             retry=_is_not_yet,
             stop=lambda _: self._is_last_try,
             wait=self._pause,
-            sleep=self._hold.request.bell.wait,
+            sleep=self._hold.request.sleep,
             retry_error_callback=self._give_up,
         )
         tried = [first]
-        retrying(lambda: tried.pop() if tried else self._try())
+        retrying(lambda: tried.pop() if tried else self._try_again())
 
     def _pause(self, state: RetryCallState) -> float:
         not_yet = _result_of(state)
@@ -94,40 +102,54 @@ class Wait:
         return max(SHORTEST_SLEEP, min(not_yet.recheck, self._deadline - monotonic(), pace))
 
     def _try(self) -> _NotYet | None:
-        self._refuse_if_stopped()
-        self._is_last_try = monotonic() >= self._deadline
+        store, hold, request = self._engine.store, self._hold, self._hold.request
+        asked_at = monotonic()
+        self._is_last_try = asked_at >= self._deadline
         # One that failed open and waited for its turn asks again, as Redis may be back by now.
-        if self._hold.degraded and (not_yet := self._take_turn_in_process()):
+        if hold.degraded and (not_yet := self._take_turn_in_process()):
             return not_yet
         try:
-            return self._try_in_store()
+            seconds = store.claim(request) if request.offer else None
+            queue = not self._is_last_try and not self.may_queue
+            busy = None if seconds else store.acquire(request, queue)
         except StoreError as error:
             failure = error
+        else:
+            return self._go_on(busy, asked_at, seconds or request.good_for)
         return self._apply_policy(failure)
 
-    def _try_in_store(self) -> _NotYet | None:
-        hold, request = self._hold, self._hold.request
-        queue = self._in_order and not self._is_last_try
-        for _ in range(2):
-            asked_at = monotonic()
-            busy = self._engine.store.acquire(request, queue=queue)
+    def _try_again(self) -> _NotYet | None:
+        self._refuse_if_stopped()
+        return self._try()
+
+    def _go_on(self, busy: Busy | None, asked_at: float, seconds: float) -> _NotYet | None:
+        """Act on the store's answer: `busy`, or a grant for so many seconds from `asked_at`."""
+        engine, hold, now = self._engine, self._hold, monotonic()
+        if engine.closed or engine.process.pid != getpid():
             self._refuse_if_stopped()
+        if hold.degraded:
             self._stop_failing_open()
-            # A grant that aged on its way here (a stalled hub, say) is asked for once more.
-            if busy or monotonic() - asked_at < request.good_for / 3:
-                break
-        self._held_elsewhere = busy is not None and busy.held_elsewhere
-        self._holders = busy.holders if busy else ()
         if busy:
+            self._held_elsewhere, self._holders = busy.held_elsewhere, busy.holders
             if busy.queue_full:
                 raise self._queue_full()
+            if self.may_queue and self.may_queue():
+                self.may_queue = None
+                return _NotYet(recheck=0)
             return self._blocked(busy.recheck, busy.will_wake)
-        if monotonic() - asked_at >= request.good_for - margin(request.good_for):
-            return _NotYet(recheck=0)
-        if not table.get().enter(hold):
+        self._held_elsewhere = False
+        if now - asked_at >= seconds / 3:  # it aged on its way here, in a stalled hub perhaps
+            self._has_asked_twice = not self._has_asked_twice
+            if self._has_asked_twice:
+                return self._try()
+            if now - asked_at >= seconds - margin(seconds):
+                return _NotYet(recheck=0)
+        if not engine.table.enter(hold):
             # A block that failed open is still running. Each further try refreshes the grant.
-            return self._blocked(min(POLL, request.lease / 3))
-        self._begin(asked_at)
+            self._holders = ()
+            return self._blocked(min(POLL, seconds / 3))
+        hold.begin(asked_at, seconds, now, self._capped)
+        engine.keeper_of(hold).keep(hold)
         return None
 
     def _apply_policy(self, failure: StoreError) -> _NotYet | None:
@@ -154,17 +176,20 @@ class Wait:
         self._hold.degraded, self._failed_open = True, failure
         if not_yet := self._take_turn_in_process():
             return not_yet
-        self._engine.keeper_of(self._hold).give_up(self._hold)
-        self._begin(monotonic())
+        hold, keeper, now = self._hold, self._engine.keeper_of(self._hold), monotonic()
+        hold.outage = _cause_of(failure)
+        keeper.give_up(hold)
+        hold.begin(now, inf, now, self._capped)
+        keeper.keep(hold)
         return None
 
     def _stop_failing_open(self) -> None:
         if self._hold.degraded:
-            table.get().leave(self._hold)
+            self._engine.table.leave(self._hold)
             self._hold.degraded, self._failed_open = False, None
 
     def _take_turn_in_process(self) -> _NotYet | None:
-        hold, local = self._hold, table.get()
+        hold, local = self._hold, self._engine.table
         if local.enter(hold):
             return None
         not_yet = self._blocked(POLL)
@@ -172,12 +197,8 @@ class Wait:
             raise self._queue_full()
         return not_yet
 
-    def _begin(self, asked_at: float) -> None:
-        self._hold.begin(asked_at, capped=self._capped)
-        self._engine.keeper_of(self._hold).keep(self._hold)
-
     def _blocked(self, recheck: float, will_wake: bool = True) -> _NotYet:
-        if not self._in_order:
+        if self.may_queue and not self.may_queue():
             raise self._refusal(
                 WouldDeadlock,
                 "is busy, and waiting while holding a key that sorts after it could deadlock",

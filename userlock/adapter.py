@@ -154,6 +154,7 @@ class Turn:
     def end(self) -> None:
         """Release the lock. Safe to repeat, and from any thread."""
         self._ended = True
+        self._custody.end()
         for block in self._blocks:
             block.__exit__(None, None, None)
 

@@ -131,6 +131,9 @@ class _Unreachable:
 
     inspect = evict = primaries = acquire
 
+    def claim(self, request: Request) -> None:
+        """It makes no offers."""
+
     def renew(self, leases: Sequence[object]) -> list[bool | None]:
         return [None] * len(leases)
 

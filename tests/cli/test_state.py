@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -72,7 +73,8 @@ def test_list_puts_the_longest_queue_first_and_scans(userlock, own_server, conne
 
 def test_watch_goes_on_until_ctrl_c(server, connect):
     command = [USERLOCK, "list", "--watch", "--json", "--url", server.url]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job doesn't
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=heed_ctrl_c) as watch:
         assert watch.stdout.readline() == b"[]\n"
         with connect(server.url).hold(USER):
             until(lambda: b"KR:1024" in watch.stdout.readline())

@@ -77,11 +77,11 @@ class Holder:
 class Program:
     """One of tests/programs, patched if the suite is, which speaks in lines of JSON."""
 
-    def __init__(self, name, *arguments, patched=PATCHED):
+    def __init__(self, name, *arguments, patched=PATCHED, folder=PROGRAMS):
         runner = ["-m", "gevent.monkey", "--module"] if patched else ["-m"]
         command = [sys.executable, *runner, name, *map(json.dumps, arguments)]
         self.process = subprocess.Popen(
-            command, cwd=PROGRAMS, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
 
     def tell(self, message="go"):

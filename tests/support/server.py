@@ -55,6 +55,7 @@ class RedisServer:
             command += ["--save", "", *map(str, more)]
         with self._log.open("wb") as output:
             self._process = subprocess.Popen(command, cwd=self.folder, stdout=output)
+        self.pid = self._process.pid
         until(lambda: ready in self.log() or self._process.poll() is not None)
         assert self._process.poll() is None, self.log()
 
@@ -72,7 +73,7 @@ class RedisServer:
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
-        state = ["ps", "-o", "state=", "-p", str(self._process.pid)]
+        state = ["ps", "-o", "state=", "-p", str(self.pid)]
         until(lambda: subprocess.check_output(state).startswith(b"T"))
 
     def thaw(self):

@@ -3,8 +3,9 @@
 A ring that comes early is kept. Rings may merge, so a sleeper looks again at what it waits for.
 """
 
+import sys
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from . import native
 
@@ -35,25 +36,36 @@ class ThreadBell:
 class GreenletBell:
     """Lets the thread's other greenlets run."""
 
-    __slots__ = ("_hub", "_rung", "_thread")
+    __slots__ = ("_hub", "_is_rung", "_sleeper")
 
     def __init__(self) -> None:
-        from gevent import get_hub
-        from gevent.event import Event
-
-        self._hub = get_hub()
-        self._rung = Event()
-        self._thread = native.thread_id()
+        self._hub = sys.modules["gevent.hub"].get_hub()
+        self._is_rung = False
+        self._sleeper: Any = None
 
     def ring(self) -> None:
-        if native.thread_id() == self._thread:
-            self._rung.set()
-        elif (loop := self._hub.loop) is not None:  # None once the sleeper's thread has ended
-            loop.run_callback_threadsafe(self._rung.set)
+        self._is_rung = True
+        sleeper, loop = self._sleeper, self._hub.loop  # no loop once the sleeper's thread has ended
+        if sleeper is not None and loop is not None:
+            if native.thread_id() == self._hub.thread_ident:
+                loop.run_callback(sleeper.switch, None)
+            else:
+                loop.run_callback_threadsafe(sleeper.switch, None)
 
     def wait(self, seconds: float | None = None) -> None:
-        self._rung.wait(seconds)
-        self._rung.clear()
+        # A Waiter ignores a switch that comes after its greenlet has gone on.
+        sleeper = self._sleeper = sys.modules["gevent.hub"].Waiter(self._hub)
+        try:
+            if self._is_rung:
+                return
+            if seconds is None:
+                sleeper.get()
+                return
+            with self._hub.loop.timer(max(seconds, 0)) as timer:
+                timer.start(sleeper.switch, None, update=True)
+                sleeper.get()
+        finally:
+            self._sleeper, self._is_rung = None, False
 
 
 def bell_for_caller() -> Bell:

@@ -34,12 +34,18 @@ def unheld(mutex: threading.RLock) -> threading.RLock:
 def may_block() -> bool:
     """False where only a finalizer can be calling: in gevent's hub, or on a thread of ours."""
     hub = native.current_hub()
-    return not native.is_own_thread() and (hub is None or hub is not native.current_greenlet())
-
-
-def is_in_asyncio_task() -> bool:
-    if asyncio._get_running_loop() is None or asyncio.current_task() is None:
+    if hub is not None and hub is native.current_greenlet():
         return False
+    return native.thread_id() not in native.own_threads
+
+
+def refuse_asyncio_task() -> None:
+    """To be called only while this thread has a running event loop."""
     # Greenlets share their thread's running loop, and the task may be another greenlet's.
     flags = [frame.f_code.co_flags for frame, _ in traceback.walk_stack(sys._getframe())]
-    return not native.is_patched() or any(each & inspect.CO_COROUTINE for each in flags)
+    is_ours = not native.is_patched() or any(each & inspect.CO_COROUTINE for each in flags)
+    if is_ours and asyncio.current_task() is not None:
+        raise LockUsageError(
+            "a hold inside an asyncio task would block the event loop; "
+            "run the handler in a thread, for example with asyncio.to_thread()"
+        )

@@ -2,7 +2,7 @@
 
 from .._errors import LockUsageError
 from .bell import bell_for_caller
-from .process import process_id
+from .process import this_process
 
 LOOK_UP_EVERY = 0.25
 
@@ -15,7 +15,7 @@ class Errand:
     def __init__(self) -> None:
         self.bell = bell_for_caller()
         self.is_done = False
-        self._process = process_id()
+        self._process = this_process()
 
     def finish(self) -> None:
         self.is_done = True
@@ -24,5 +24,7 @@ class Errand:
     def nap(self, seconds: float = LOOK_UP_EVERY) -> None:
         """Sleep until the bell rings, or for `seconds`."""
         self.bell.wait(seconds)
-        if self._process != process_id():  # a greenlet runs on in the child, and the thread doesn't
+        if (
+            self._process is not this_process()
+        ):  # a greenlet runs on in the child, and the thread doesn't
             raise LockUsageError("the process forked during this call, which stays the parent's")

@@ -23,6 +23,9 @@ new_thread_local: Callable[[], threading.local] = _unpatched("_local")
 thread_id: Callable[[], int] = _unpatched("get_ident")
 _start_new_thread = _unpatched("start_new_thread")
 _this_thread = new_thread_local()
+own_threads: set[int] = set()
+"""The ids of the running threads that `start_thread` started."""
+os.register_at_fork(after_in_child=own_threads.clear)
 
 
 def start_thread(target: Callable[[], None]) -> None:
@@ -30,14 +33,21 @@ def start_thread(target: Callable[[], None]) -> None:
     _start_new_thread(_run_own_thread, (target,))
 
 
-def is_own_thread() -> bool:
-    """Whether `start_thread` started this thread."""
-    return "is_own" in _this_thread.__dict__
-
-
 def _run_own_thread(target: Callable[[], None]) -> None:
-    _this_thread.is_own = True
-    target()
+    try:
+        own_threads.add(thread_id())
+        target()
+    finally:
+        own_threads.discard(thread_id())
+
+
+def caller() -> object:
+    """An object that stands for the running greenlet or thread. A thread's id could be reused."""
+    if "greenlet" in sys.modules:
+        greenlet = sys.modules["greenlet"].getcurrent()
+        if greenlet.parent is not None:
+            return greenlet
+    return _this_thread.__dict__
 
 
 def prepare_for_socket() -> None:
@@ -64,14 +74,15 @@ def tidy_up_thread() -> None:
 
 def is_patched() -> bool:
     """Whether sockets are gevent's, and so belong to the hub of the thread that made them."""
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey is not None and bool(monkey.is_module_patched("socket"))
+    modules = sys.modules
+    return "gevent.monkey" in modules and modules["gevent.monkey"].is_module_patched("socket")
 
 
 def current_hub() -> Any:
     """This thread's gevent hub, or None if it has none yet."""
-    hubs = sys.modules.get("gevent._hub_local")
-    return hubs and hubs.get_hub_if_exists()
+    if "gevent._hub_local" in sys.modules:
+        return sys.modules["gevent._hub_local"].get_hub_if_exists()
+    return None
 
 
 def current_greenlet() -> Any:

@@ -1,20 +1,39 @@
 """State that belongs to one process, so that a forked child starts afresh."""
 
+import itertools
 import os
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from os import getpid
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+
+class Process:
+    """`process.pid == getpid()` says whether this is still the running one."""
+
+    __slots__ = ("name", "pid", "serials")
+
+    def __init__(self) -> None:
+        self.pid = getpid()
+        self.name = os.urandom(8).hex()  # no other process has it, on any host
+        self.serials = itertools.count(10**15)  # all of one length
+
+
 # Keyed by pid, because a server that forks from C (uWSGI) may skip Python's fork hooks.
-_ids: dict[int, str] = {}
-os.register_at_fork(after_in_child=_ids.clear)
+_processes: dict[int, Process] = {}
 
 
-def process_id() -> str:
-    """A name for this process that no other has, on any host."""
-    pid = os.getpid()
-    return _ids.get(pid) or _ids.setdefault(pid, os.urandom(8).hex())
+def this_process() -> Process:
+    return _processes.get(getpid()) or _processes.setdefault(getpid(), Process())
+
+
+def _disown_ancestors() -> None:
+    while _processes:
+        _processes.popitem()[1].pid = -1  # a descendant could be given the same one
+
+
+os.register_at_fork(after_in_child=_disown_ancestors)
 
 
 class PerProcess(Generic[T]):
@@ -22,10 +41,15 @@ class PerProcess(Generic[T]):
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        self._values: dict[str, T] = {}
+        self._values: dict[Process, T] = {}
+        self._latest: tuple[Process | None, Any] = (None, None)
 
     def get(self) -> T:
-        process = process_id()
-        if process not in self._values:
-            self._values.setdefault(process, self._make())
-        return self._values[process]
+        value: T
+        process, value = self._latest
+        if process is None or process.pid != getpid():
+            process = this_process()
+            if process not in self._values:
+                self._values.setdefault(process, self._make())
+            self._latest = _, value = process, self._values[process]
+        return value

@@ -37,7 +37,7 @@ class Worker:
         self._turn = native.new_lock()  # threads started in a race run one after the other
         self._running = False
         self._stopping = False
-        self._wakes_at = inf
+        self.wakes_at = inf
         _workers.get().add(self)
 
     def wake(self) -> None:
@@ -52,7 +52,7 @@ class Worker:
 
     def wake_by(self, moment: float) -> None:
         """Have a step start no later than `moment`, at no cost if one will anyway."""
-        if moment <= self._wakes_at:
+        if moment <= self.wakes_at:
             self.wake()
 
     def stop(self, patience: float) -> None:
@@ -68,7 +68,7 @@ class Worker:
                     self._running = True
                     self._work_until_idle()
                     self._running = False
-                    self._wakes_at = inf
+                    self.wakes_at = inf
                     # Work that came just before those two lines counted on this thread.
                     if self._step_safely() is None:
                         return
@@ -80,14 +80,14 @@ class Worker:
         last_busy = monotonic()
         while True:
             # Promised before the step, so that work which the step misses is not slept through.
-            self._wakes_at = monotonic() + LONGEST_NAP
+            self.wakes_at = monotonic() + LONGEST_NAP
             due = self._step_safely()
             if due is not None:
                 last_busy = monotonic()
-                self._wakes_at = min(self._wakes_at, due)
+                self.wakes_at = min(self.wakes_at, due)
             elif self._stopping or monotonic() > last_busy + LINGER:
                 return
-            self._bell.wait(self._wakes_at - monotonic())
+            self._bell.wait(self.wakes_at - monotonic())
 
     def _step_safely(self) -> float | None:
         try:

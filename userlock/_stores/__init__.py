@@ -1,6 +1,6 @@
 """Where locks are kept."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ _MEMORY = "memory://"
 class Backend(NamedTuple):
     """A store that is not open yet."""
 
-    address: Hashable  # equal for backends that reach the same locks
+    address: str  # equal for backends that reach the same locks
     description: str  # safe to show
     open: Callable[[OnBreaker], Store]
 
@@ -44,13 +44,16 @@ def backend_for(target: object, timeout: float, replicas: int) -> Backend:
         if replicas:
             raise LockUsageError("a Quorum's servers are independent, so it takes no replicas=")
         nodes = target._servers(timeout)
-        address = frozenset((node.place, node.db) for node in nodes)
-        return Backend(address, repr(target), partial(QuorumStore, nodes, target._quarantine))
+        address = f"quorum {sorted((node.place, node.db) for node in nodes)}"
+        return Backend(
+            address, repr(target), partial(QuorumStore, address, nodes, target._quarantine)
+        )
 
     servers = servers_of(target, timeout, replicas)
-    if isinstance(servers, Server):
-        identity = (servers.place, servers.db)
-        return Backend(identity, servers.description, lambda told: RedisStore(Node(servers, told)))
-    return Backend(
-        servers.identity, servers.description, lambda told: RedisStore(Router(Scout(servers), told))
-    )
+
+    def open_store(on_breaker: OnBreaker) -> Store:
+        if isinstance(servers, Server):
+            return RedisStore(Node(servers, on_breaker), needs_replicas=replicas > 0)
+        return RedisStore(Router(Scout(servers), on_breaker), needs_replicas=replicas > 0)
+
+    return Backend(servers.identity, servers.description, open_store)

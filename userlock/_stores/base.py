@@ -1,13 +1,12 @@
 """What the lock asks of a store, and the records that pass between them."""
 
-import os
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from .._runtime.bell import Bell, bell_for_caller
-from .._runtime.process import PerProcess, process_id
+from .._runtime.process import PerProcess, Process, this_process
 from .._scope import Scope
 
 PLACE = 2.0
@@ -17,49 +16,75 @@ KEEP_ALIVE = 0.5
 POLL = 0.05
 """The pace of re-checks when no wake-up can be expected."""
 
-bells: PerProcess[dict[str, Bell]] = PerProcess(dict)
+waiting: PerProcess[dict[str, "Request"]] = PerProcess(dict)
 """This process's waiting requests by token, for a store that learns whose turn it is."""
 hostname = PerProcess(socket.gethostname)
 
 
-def ring_all_bells() -> None:
-    for bell in bells.get().copy().values():
-        bell.ring()
+def wake_all() -> None:
+    for request in waiting.get().copy().values():
+        request.wake()
 
 
 class Request:
     """One try for one key, from its first command to its release."""
 
     __slots__ = (
-        "bell", "fence", "good_for", "in_doubt", "key", "label", "lease", "max_waiters", "parts",
-        "scope", "shard", "standing", "ticket", "token",
+        "_bell", "_is_woken", "fence", "good_for", "in_doubt", "key", "label", "lease",
+        "max_waiters", "offer", "parts", "place", "process", "scope", "shard", "standing", "ticket",
+        "token",
     )  # fmt: skip
 
-    def __init__(self, key: str, scope: Scope, label: str, lease: float, max_waiters: int) -> None:
+    def __init__(
+        self,
+        key: str,
+        scope: Scope,
+        label: str,
+        lease: float,
+        max_waiters: int,
+        process: Process | None = None,
+    ) -> None:
         self.key = key
         self.scope = scope
         self.label = label
         self.lease = lease
         self.max_waiters = max_waiters
+        self.process = process = process or this_process()
         # Chosen before anything is sent, so that a resent command knows its own earlier write.
-        self.token = f"{process_id()}-{os.urandom(8).hex()}"
-        self.bell = bell_for_caller()
+        self.token = f"{process.name}-{next(process.serials)}"
+        self._bell: Bell | None = None  # most requests never sleep
+        self._is_woken = False
 
         # The store keeps these, and errs towards "something is there" if it is interrupted.
         self.ticket = 0  # its rank in the queue, kept for a rejoin
         self.fence = 0
         self.standing = False  # it may hold the lock or a place
         self.in_doubt = False  # an acquire went unanswered, and may yet run
+        self.place: tuple[float, int] | None = None  # when last kept: by our clock, and server µs
+        self.offer: tuple[int, int] | None = None  # a wake-up's fence, and its end in server ms
         self.good_for = lease  # the longest that one grant or renewal may be counted on
         self.shard = ""  # requests with different shards can fail apart from each other
-        self.parts: Any = None  # a quorum's requests to its nodes
+        self.parts: Any = None  # whatever else the store has worked out for it
 
     @property
     def needs_release(self) -> bool:
         return self.standing or self.in_doubt
 
+    def wake(self) -> None:
+        self._is_woken = True
+        if self._bell is not None:
+            self._bell.ring()
+
+    def sleep(self, seconds: float) -> None:
+        """Until it is woken, which may have happened already."""
+        if self._bell is None:
+            self._bell = bell_for_caller()
+            if self._is_woken:
+                return
+        self._bell.wait(seconds)
+
     def describe(self, age: float, time_left: float | None = None) -> "Contender":
-        about = (self.token, self.label, hostname.get(), os.getpid())
+        about = (self.token, self.label, hostname.get(), self.process.pid)
         return Contender(*about, age, time_left, self.scope.resources, self.scope.shared)
 
 
@@ -117,10 +142,16 @@ class Unconfirmed(StoreDown):
 class Store(Protocol):
     """Every step is atomic, and safe to repeat."""
 
-    def acquire(self, request: Request, *, queue: bool) -> Busy | None:
+    def acquire(self, request: Request, queue: bool) -> Busy | None:
         """Grant a full lease and return None, or else keep (`queue`) or give up a place.
 
         Raises `StoreError`, or `LockUsageError` when the set-up is at fault.
+        """
+
+    def claim(self, request: Request) -> float | None:
+        """Take up `request.offer` without waiting for the answer, if that is safe.
+
+        Returns the seconds from before this call for which the lock is certain.
         """
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
@@ -142,3 +173,8 @@ class Store(Protocol):
 
     def close(self) -> None:
         """End background work and connections. Later calls still work, and leave none open."""
+
+
+def margin(seconds: float) -> float:
+    """How much sooner than the store a holder gives up: for clock drift, and Redis's whole ms."""
+    return seconds * 0.01 + 0.001 if seconds > 0.005 else seconds / 4

@@ -31,7 +31,7 @@ class MemoryStore:
         self._entries: dict[str, list[_Entry]] = {}  # by key, in ticket order
         self._last_number = 0
 
-    def acquire(self, request: Request, *, queue: bool) -> Busy | None:
+    def acquire(self, request: Request, queue: bool) -> Busy | None:
         with unheld(self._mutex):
             now = self._clock()
             request.standing = True
@@ -57,6 +57,9 @@ class MemoryStore:
                 request.ticket = entry.ticket
             recheck = min(base.KEEP_ALIVE, first_expiry - now)
             return Busy(held_elsewhere=False, recheck=recheck, queue_full=full, holders=holders)
+
+    def claim(self, request: Request) -> None:
+        """It makes no offers."""
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         renewed: list[bool | None] = []
@@ -142,7 +145,7 @@ class MemoryStore:
             if not entry.fence and not any(map(scope.conflicts_with, ahead)):
                 entry.since, entry.fence = now, self._next_number()
                 if entry is not asking:
-                    entry.request.bell.ring()
+                    entry.request.wake()
             ahead.add(scope)
         return entries
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from ..._runtime.errand import Errand
 from ..._scope import Scope
-from ..base import POLL, Busy, Inspection, OnBreaker, Request, StoreDown
+from ..base import POLL, Busy, Inspection, OnBreaker, Request, StoreDown, waiting
 from ..memory import memory_store
 from ..redis.calls import Evict, Inspect
 from ..redis.server import Server
@@ -33,14 +33,27 @@ class _Sighting:
         return monotonic() < self.until
 
 
+class _Turn(Request):
+    """A request as it stands in this process's queue, where it takes the whole user."""
+
+    __slots__ = ("_sleeper",)
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.key, Scope(), request.label, request.lease, request.max_waiters)
+        self._sleeper = request.token
+
+    def wake(self) -> None:
+        if request := waiting.get().get(self._sleeper):
+            request.wake()
+
+
 class _Parts:
     """A request's turn among this process's requests, and its present try's ballots."""
 
     __slots__ = ("ballots", "has_queued", "is_doubtful", "sighting", "turn")
 
     def __init__(self, request: Request, sighting: _Sighting) -> None:
-        self.turn = Request(request.key, Scope(), request.label, request.lease, request.max_waiters)
-        self.turn.bell = request.bell
+        self.turn = _Turn(request)
         self.sighting = sighting
         self.ballots: list[Ballot] = []
         self.has_queued = False
@@ -51,15 +64,15 @@ class QuorumStore:
     """A user's requests queue inside the process, and only the first of them asks the nodes."""
 
     def __init__(
-        self, nodes: Sequence[Server], quarantine: float | None, on_breaker: OnBreaker
+        self, address: str, nodes: Sequence[Server], quarantine: float | None, on_breaker: OnBreaker
     ) -> None:
         self._couriers = [Courier(node, on_breaker) for node in nodes]
         self._is_strict = quarantine is not None
         self._quarantine = quarantine or QUARANTINE
-        self._turns = memory_store(f"\0{sorted((node.place, node.db) for node in nodes)}")
+        self._turns = memory_store(f"\0{address}")
         self._sightings: WeakValueDictionary[str, _Sighting] = WeakValueDictionary()
 
-    def acquire(self, request: Request, *, queue: bool) -> Busy | None:
+    def acquire(self, request: Request, queue: bool) -> Busy | None:
         if request.parts is None:
             request.parts = _Parts(request, self._sightings.setdefault(request.key, _Sighting()))
         parts: _Parts = request.parts
@@ -90,6 +103,9 @@ class QuorumStore:
         if isinstance(failure, StoreDown):
             failure.saw_holder = parts.sighting.is_current()
         raise failure
+
+    def claim(self, request: Request) -> None:
+        """It makes no offers."""
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         self._turns.renew([(request.parts.turn, seconds) for request, seconds in leases])
@@ -213,7 +229,7 @@ class _Borrowed:
     def __init__(self, store: QuorumStore) -> None:
         self.acquire, self.renew, self.release = store.acquire, store.renew, store.release
         self.inspect, self.twin = store.inspect, store.twin
-        self.evict, self.primaries = store.evict, store.primaries
+        self.claim, self.evict, self.primaries = store.claim, store.evict, store.primaries
 
     def close(self) -> None:
         """The lender closes them."""

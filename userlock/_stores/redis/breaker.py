@@ -31,7 +31,7 @@ class Breaker:
         self._worker = Worker(
             self._probe, on_thread_end=self._link.close, on_process_exit=self.close
         )
-        self._failures = 0
+        self.failures = 0
         self._last_error = RedisError()
         self._last_key = ""  # one that the ACL is known to be about
         self._last_caller = 0.0
@@ -39,7 +39,7 @@ class Breaker:
         self._stopped = False
 
     def is_open(self) -> bool:
-        return self._failures >= FAILURES_TO_OPEN and not self._stopped
+        return self.failures >= FAILURES_TO_OPEN and not self._stopped
 
     def refusal(self) -> RedisError | None:
         """The error for a new caller, if the breaker is open."""
@@ -67,7 +67,7 @@ class Breaker:
                 continue
             if is_outage(call.reply, self._server):
                 self._note_failure(call)
-            elif self._failures and not self._skips_replicas(call):
+            elif self.failures and not self._skips_replicas(call):
                 # Also after a refused password, which an open breaker would pass off as an outage.
                 self._note_recovery()
 
@@ -87,15 +87,15 @@ class Breaker:
         self._last_error, self._last_key = call.reply, call.key
         self._last_caller = monotonic()
         self._next_probe = monotonic() + PROBE_INTERVAL
-        self._failures += 1
-        if self._failures == 1:
+        self.failures += 1
+        if self.failures == 1:
             log.warning("%s", fault_from(call.reply, self._server))
         if self.is_open():
             self._worker.wake()
             self._announce(call.reply)
 
     def _note_recovery(self) -> None:
-        self._failures = 0
+        self.failures = 0
         log.info("%s answers again", self._server.description)
         self._announce(None)
 
@@ -112,7 +112,7 @@ class Breaker:
             if not is_outage(call.reply, self._server):
                 self._note_recovery()
             elif monotonic() > self._last_caller + FORGET_AFTER:
-                self._failures = FAILURES_TO_OPEN - 1
+                self.failures = FAILURES_TO_OPEN - 1
         if self.is_open():
             return self._next_probe
         self._link.close()

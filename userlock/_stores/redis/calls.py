@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil
-from typing import Any
+from time import monotonic
+from typing import Any, ClassVar
 
 from redis import RedisError
 
@@ -11,89 +11,100 @@ from .. import base
 from ..base import Busy, Contender, Inspection, Request
 from . import lua
 from .faults import fault_from
-from .record import FOREIGN, contender_from, entry_of, keys_of
+from .record import FOREIGN, contender_from, keys_of
 from .server import Server
+from .wire import entry_of, keys_and_entry, milliseconds, opening, pack, terms
 
 TOMBSTONE_MS = 30_000
+
+_ZERO = pack(0)
 
 
 class Call:
     """One run of a script. Every script is safe to send twice."""
 
-    __slots__ = (
-        "asking", "command", "done", "key", "reply", "resent", "run_id", "script", "server",
-        "unanswered",
-    )  # fmt: skip
+    script: ClassVar[lua.Script]
+    key: str
+    words: int  # in `arguments`: the number of keys, the keys, and the rest
+    arguments: bytes
+    start: bytes  # what goes before them
 
     server: Server  # the one that gave the reply, or failed to
-
-    def __init__(self, script: lua.Script, keys: Sequence[str], *arguments: str | int) -> None:
-        self.script = script
-        self.key = keys[0]
-        self.command = (b"EVALSHA", script.sha, len(keys), *keys, *arguments)
-        self.reply: Any = None  # or the RedisError that took its place
-        self.done = False
-        self.unanswered = 0  # copies that were sent, and may have run or may yet
-        self.run_id = ""  # of the server process that got the first unanswered copy
-        self.resent = False  # the last copy went to that same process
-        self.asking = False  # it follows a cluster's ASK
+    reply: Any = None  # or the RedisError that took its place
+    done = False
+    unanswered = 0  # copies that were sent, and may have run or may yet
+    run_id = ""  # of the server process that got the first unanswered copy
+    resent = False  # the last copy went to that same process
+    asking = False  # it follows a cluster's ASK
+    needs_reply = True
 
     def finish(self, reply: object, server: Server) -> None:
         self.reply = reply
         self.server = server
         self.done = True
 
+    def send_source(self) -> None:
+        self.start = opening(self.script, self.words, with_source=True)
+
     def promises(self, reply: object) -> bool:
         """Whether `reply` is a promise, which counts only once the replicas have it."""
         return False
 
     def has_one_key(self) -> bool:
-        return self.command[2] == 1
+        return self.arguments.startswith(pack(1))
 
     def narrow_to_one_key(self) -> bool:
         """Do without the helper keys from now on, if that is possible and new."""
         return False
 
+    def _set(self, keys: Sequence[str], *arguments: str | int) -> None:
+        self.key = keys[0]
+        self.words = 1 + len(keys) + len(arguments)
+        self.arguments = pack(len(keys), *keys, *arguments)
+        self.start = opening(self.script, self.words)
+
 
 class Acquire(Call):
-    __slots__ = ("_was_in_doubt", "request")
+    script, words = lua.ACQUIRE, 11
+    start = opening(script, words)
 
-    def __init__(self, request: Request, *, queue: bool) -> None:
-        super().__init__(
-            lua.ACQUIRE,
-            keys_of(request.key, request.token),
-            entry_of(request),
-            _ms(request.lease),
-            _ms(base.PLACE) if queue else 0,
-            request.max_waiters,
-            request.ticket,
-        )
+    def __init__(self, request: Request, queue: bool) -> None:
         self.request = request
+        self.key = request.key
+        self._asked_at = monotonic()
+        request.parts = request.parts or keys_and_entry(request)
+        self.arguments = (
+            request.parts
+            + terms(request.lease, base.PLACE if queue else 0, request.max_waiters)
+            + (pack(request.ticket) if request.ticket else _ZERO)
+        )
+        request.place = None
         # Assume the worst until the reply is recorded, in case the caller is killed before that.
         self._was_in_doubt, request.in_doubt = request.in_doubt, True
 
     def promises(self, reply: object) -> bool:
-        return isinstance(reply, bytes)
+        return isinstance(reply, int)
 
     def result(self) -> Busy | None:
         request, reply = self.request, self.reply
+        if type(reply) is int:
+            request.standing, request.fence = True, reply
+            request.in_doubt = self._was_in_doubt or self.unanswered > 0
+            return None
         request.standing = request.standing or not isinstance(reply, RedisError)
         request.in_doubt = self._was_in_doubt or self.unanswered > 0
         if isinstance(reply, RedisError):
             raise fault_from(reply, self.server)
-        if not isinstance(reply, list):
-            request.fence = int(reply)
-            return None
 
-        outcome, ticket, holder, first_expiry_ms, *described = reply
+        outcome, ticket, holder, first_expiry_ms, server_us, *described = reply
         request.standing = outcome == b"queued"
         if request.standing:
-            request.ticket = int(ticket)
+            request.ticket, request.place = int(ticket), (self._asked_at, server_us)
         # Nobody announces a foreign release, or the expiry of a dead holder.
         recheck = base.POLL if holder == b"foreign" else first_expiry_ms / 1000
         return Busy(
             held_elsewhere=holder != b"here",
-            recheck=min(recheck, base.KEEP_ALIVE),
+            recheck=min(recheck, _until_next_keep_alive()),
             will_wake=False,
             queue_full=outcome == b"full",
             holders=[FOREIGN] if holder == b"foreign" else _contenders(*described),
@@ -101,11 +112,13 @@ class Acquire(Call):
 
 
 class Renew(Call):
-    __slots__ = ()
+    script, words = lua.RENEW, 5
+    start = opening(script, words)
 
     def __init__(self, request: Request, seconds: float) -> None:
+        self.key = request.key
         # With a single key, it is served also while a cluster moves the key's slot.
-        super().__init__(lua.RENEW, [request.key], entry_of(request), request.fence, _ms(seconds))
+        self.arguments = pack(1, self.key, entry_of(request), request.fence, milliseconds(seconds))
 
     def promises(self, reply: object) -> bool:
         return reply == 1
@@ -114,34 +127,48 @@ class Renew(Call):
         return None if isinstance(self.reply, RedisError) else bool(self.reply)
 
 
+class Claim(Renew):
+    """Makes a reservation a lease. Alone on its connection, it is done as soon as it is sent."""
+
+    needs_reply = False
+
+
 class Release(Call):
-    __slots__ = ("_request",)
+    script, words = lua.RELEASE, 9
+    start = opening(script, words)
 
     def __init__(self, request: Request) -> None:
-        keys, tombstone = keys_of(request.key, request.token), TOMBSTONE_MS * request.in_doubt
-        super().__init__(lua.RELEASE, keys, entry_of(request), request.fence, tombstone)
         self._request = request
+        self.key = request.key
+        fence = b"%d" % request.fence
+        self.arguments = b"%b$%d\r\n%b\r\n%b" % (
+            request.parts or keys_and_entry(request),
+            len(fence),
+            fence,
+            pack(TOMBSTONE_MS) if request.in_doubt else _ZERO,
+        )
 
     def narrow_to_one_key(self) -> bool:
-        if self.has_one_key() or self._request.in_doubt or not self._request.fence:
+        request = self._request
+        if self.has_one_key() or request.in_doubt or not request.fence:
             return False
-        self.command = (*self.command[:2], 1, self.key, *self.command[-3:])
+        self._set([self.key], entry_of(request), request.fence, 0)
         return True
 
     def result(self) -> bool | None:
-        if isinstance(self.reply, RedisError):
+        if type(self.reply) is not int:
             return None
         self._request.standing = self._request.in_doubt = False
         # It finds nothing if its first copy did the work. After a restart or a failover, that
         # copy is no explanation: the lock was forgotten.
-        return bool(self.reply or self.resent)
+        return self.reply == 1 or self.resent
 
 
 class Inspect(Call):
-    __slots__ = ()
+    script = lua.INSPECT
 
     def __init__(self, key: str) -> None:
-        super().__init__(lua.INSPECT, keys_of(key, token=""))
+        self._set(keys_of(key, token=""))
 
     def result(self) -> Inspection:
         if isinstance(self.reply, RedisError):
@@ -152,10 +179,10 @@ class Inspect(Call):
 
 
 class Evict(Call):
-    __slots__ = ()
+    script = lua.EVICT
 
     def __init__(self, key: str, holder_id: str) -> None:
-        super().__init__(lua.EVICT, keys_of(key, token=""), holder_id)
+        self._set(keys_of(key, token=""), holder_id)
 
     def result(self) -> bool:
         if isinstance(self.reply, RedisError):
@@ -166,10 +193,10 @@ class Evict(Call):
 class Probe(Call):
     """Fails wherever a grant of `key` would."""
 
-    __slots__ = ()
+    script = lua.PROBE
 
     def __init__(self, key: str) -> None:
-        super().__init__(lua.PROBE, keys_of(key, "probe"))
+        self._set(keys_of(key, "probe"))
 
     def promises(self, reply: object) -> bool:
         return True
@@ -179,5 +206,8 @@ def _contenders(described: Sequence[Any] = ()) -> list[Contender]:
     return [contender_from(*each) for each in described]
 
 
-def _ms(seconds: float) -> int:
-    return ceil(seconds * 1000)
+def _until_next_keep_alive() -> float:
+    """All waiters keep one beat, and so share round trips. One just ahead of it skips it."""
+    slack = base.KEEP_ALIVE / 20
+    beat = base.KEEP_ALIVE - slack
+    return beat + slack - (monotonic() + slack) % beat

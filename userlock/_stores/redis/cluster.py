@@ -22,7 +22,7 @@ class Cluster:
         self.seeds = seeds
         self.template = seeds[0]
         self._remap = remap
-        self.identity = ("cluster", frozenset(seed.place for seed in seeds))
+        self.identity = f"cluster {sorted({seed.place for seed in seeds})}"
         self.description = f"Redis Cluster at {', '.join(seed.place for seed in seeds)}"
 
     @classmethod

@@ -5,6 +5,7 @@ meanwhile share the next one. Alone, a caller pays for no thread switch. If the 
 interrupted, the next in line resends what is unanswered, on a new connection.
 """
 
+import sys
 import weakref
 from collections.abc import Sequence
 
@@ -17,46 +18,53 @@ from .server import Server
 
 
 class _Caller:
-    __slots__ = ("bell", "calls", "led")
+    __slots__ = ("bell", "calls", "was_served")
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
-        self.bell: Bell | None = None
-        self.led = False
+        self.bell: Bell | None = None  # None for one that found the line empty
+        self.was_served = False
 
-    def is_served(self) -> bool:
-        # No generator here: an interrupt that lands in an abandoned one's clean-up is swallowed.
-        return False not in [call.done for call in self.calls]
-
-    def wake(self) -> None:
+    def leave_if_served(self) -> bool:
+        for call in self.calls:
+            if not call.done:
+                return False
+        self.was_served = True
         if self.bell is not None:
             self.bell.ring()
+        return True
 
 
 class Line:
     def __init__(self, server: Server, *, of_greenlets: bool) -> None:
         self._link = Link(server)
         self._new_bell = GreenletBell if of_greenlets else ThreadBell
-        self._whoami = native.current_greenlet if of_greenlets else native.thread_id
-        self._inside: set[object] = set()
+        self._whoami = sys.modules["greenlet"].getcurrent if of_greenlets else native.thread_id
         self._mutex = native.new_lock()
+        self._inside: set[object] = set()
         self._callers: list[_Caller] = []
         self._closed = False
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
-        me, caller = self._whoami(), _Caller(calls)
-        if me in self._inside:
+        me, inside, caller = self._whoami(), self._inside, _Caller(calls)
+        if me in inside:
             raise reentered()
         try:
-            self._inside.add(me)
-            self._get_served(caller)
-            self._step_out(caller)
-            self._inside.discard(me)
+            inside.add(me)
+            with self._mutex:
+                if self._callers:
+                    caller.bell = self._new_bell()
+                self._callers.append(caller)
+            batch = calls if caller.bell is None else self._wait_to_lead(caller, caller.bell)
+            if batch is not None:
+                self._link.exchange(batch)
+                self._step_out(caller)
+            inside.discard(me)
         except BaseException:
             # Not `finally`: the interruption may have hit the first _step_out itself.
             self._step_out(caller)
-            self._inside.discard(me)
+            inside.discard(me)
             raise
 
     def close(self) -> None:
@@ -66,39 +74,32 @@ class Line:
             if not self._callers:
                 self._link.close()
 
-    def _get_served(self, caller: _Caller) -> None:
-        with self._mutex:
-            if self._callers:
-                caller.bell = self._new_bell()
-            self._callers.append(caller)
+    def _wait_to_lead(self, caller: _Caller, bell: Bell) -> list[Call] | None:
+        """Returns everybody's open calls, or None if a head has served this caller."""
         while True:
-            with self._mutex:
-                if caller.is_served():
-                    return
-                if self._callers[0] is caller:
-                    caller.led = True
-                    batch = [call for each in self._callers for call in each.calls]
-                    break
             # No timeout: the head's socket has one, and a stalled hub can't make that expire.
-            assert caller.bell is not None
-            caller.bell.wait()
-        self._link.exchange(batch)
+            bell.wait()
+            if caller.was_served:
+                return None
+            with self._mutex:
+                if self._callers and self._callers[0] is caller:
+                    return [call for each in self._callers for call in each.calls if not call.done]
 
     def _step_out(self, caller: _Caller) -> None:
-        if not caller.led and caller.is_served():
-            return  # the head that served it takes it out of the line
+        """Safe to repeat. A head also takes those out that it has served."""
         with self._mutex:
-            is_head = bool(self._callers) and self._callers[0] is caller
-            staying = []
-            for each in self._callers:
-                if is_head and each.is_served():
-                    each.wake()
-                elif each is not caller:
-                    staying.append(each)
-            self._callers = staying
-            if staying:
-                staying[0].wake()
-            elif self._closed:
+            callers = self._callers
+            if len(callers) == 1 and callers[0] is caller:
+                self._callers = []
+            else:
+                is_head = bool(callers) and callers[0] is caller
+                others = [each for each in callers if each is not caller]
+                self._callers = [
+                    each for each in others if not (is_head and each.leave_if_served())
+                ]
+                if self._callers and (bell := self._callers[0].bell):
+                    bell.ring()
+            if self._closed and not self._callers:
                 self._link.close()
 
 
@@ -113,9 +114,10 @@ class Lines:
         self._mutex = native.new_reentrant_lock()
         self._closed = False
 
-    def exchange(self, calls: Sequence[Call]) -> None:
-        line = self._line_of_hub() if native.is_patched() else self._of_threads
-        line.exchange(calls)
+    def for_caller(self) -> Line:
+        if not native.is_patched():
+            return self._of_threads
+        return self._of_hub.__dict__.get("line") or self._new_line_of_hub()
 
     def close(self) -> None:
         self._closed = True
@@ -123,13 +125,11 @@ class Lines:
             if line := reference():
                 line.close()
 
-    def _line_of_hub(self) -> Line:
-        line: Line | None = getattr(self._of_hub, "line", None)
-        if line is None:
-            line = Line(self._server, of_greenlets=True)
-            with self._mutex:
-                self._all = [*(each for each in self._all if each()), weakref.ref(line)]
-            if self._closed:
-                line.close()
-            self._of_hub.line = line
+    def _new_line_of_hub(self) -> Line:
+        line = Line(self._server, of_greenlets=True)
+        with self._mutex:
+            self._all = [*(each for each in self._all if each()), weakref.ref(line)]
+        if self._closed:
+            line.close()
+        self._of_hub.line = line
         return line

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil
+from os import getpid
 from time import monotonic
 from typing import Any
 
@@ -14,10 +15,13 @@ from redis import exceptions
 
 from ..._errors import LockUsageError
 from ..._runtime import native
-from ..._runtime.process import process_id
+from ..._runtime.process import this_process
 from .calls import Call
 from .faults import TooFewReplicas, TurnedAway, callers_own_error, detach
 from .server import Server
+from .wire import pack
+
+_ASKING = b"*1\r\n" + pack("ASKING")
 
 
 class Link:
@@ -27,19 +31,21 @@ class Link:
         self.server = server
         self.run_id = server.place  # names the server's process, where INFO is allowed
         self.started_by: float | None = None  # that process is at least as old as this
-        self._process = process_id()
+        self._process = this_process()
         self._connection: Any = None
+        self._has_unread = self._knows_claim = False
         self._in_step = True  # every reply to what was sent has been read
         _links.add(self)
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
         started = monotonic()
-        failure = self._attempt(calls)
+        if (failure := self._attempt(calls, started)) is None:
+            return
         # Nothing slow is retried: that would double the time until the policy is asked.
         was_quick = monotonic() - started < self.server.timeout
         if isinstance(failure, exceptions.ConnectionError) and (was_quick or calls[-1].unanswered):
-            failure = self._attempt(calls)
+            failure = self._attempt([call for call in calls if not call.done], monotonic())
         for call in calls:
             if not call.done:
                 call.finish(failure, self.server)
@@ -47,6 +53,7 @@ class Link:
     def connected(self) -> Any:
         """The open redis-py connection."""
         if self._connection is None:
+            self._refuse_if_inherited()
             self._connection = self.server.new_connection()
             about = _open(self._connection)
             run_id = re.search(rb"run_id:(\w+)", about)
@@ -58,19 +65,19 @@ class Link:
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
+        self._has_unread = self._knows_claim = False
         if connection is not None:
             connection.disconnect()
 
-    def _attempt(self, calls: Sequence[Call]) -> exceptions.RedisError | None:
-        self._refuse_if_inherited()
+    def _attempt(self, calls: Sequence[Call], started: float) -> exceptions.RedisError | None:
         # After an interruption, the next reply could be the grant of somebody else's lock.
         if not self._in_step:
             self.close()
         self._in_step = False
-        started, being_handled = monotonic(), sys.exception()
+        being_handled = sys.exception()
         try:
-            while pending := [call for call in calls if not call.done]:
-                self._round_trip(pending, being_handled)
+            while calls:
+                calls = self._round_trip(calls, being_handled)
         except exceptions.RedisError as error:
             self.close()
             self._refuse_if_inherited()
@@ -85,40 +92,63 @@ class Link:
         self._in_step = True
         return None
 
-    def _round_trip(self, calls: list[Call], being_handled: BaseException | None) -> None:
-        connection = self.connected()
-        self._refuse_if_inherited()
-        commands: list[Sequence[object]] = []
+    def _round_trip(self, calls: Sequence[Call], being_handled: BaseException | None) -> list[Call]:
+        """Returns the calls that must be sent again, with their scripts."""
+        connection, server = self._connection or self.connected(), self.server
+        if self._process.pid != getpid():
+            self._refuse_if_inherited()
+        if not calls[0].needs_reply and len(calls) == 1 and not self._has_unread:
+            self._post(connection, calls[0])
+            return []
+        payload: list[bytes] = []
         for call in calls:
-            call.resent = call.unanswered > 0 and call.run_id == self.run_id
-            call.run_id = call.run_id if call.unanswered else self.run_id
+            if call.unanswered:
+                call.resent = call.run_id == self.run_id
+            else:
+                call.run_id = self.run_id
             call.unanswered += 1
-            commands += [(b"ASKING",), call.command] if call.asking else [call.command]
-        connection.send_packed_command(connection.pack_commands(commands))
-        promised, refused = [], False
+            payload += (_ASKING if call.asking else b"", call.start, call.arguments)
+        connection.send_packed_command((b"".join(payload),), False)
+
+        if self._has_unread:
+            self._knows_claim = isinstance(_read(connection, being_handled), int)
+            self._has_unread = False
+        again, promised, is_demoted = [], [], False
         for call in calls:
             if call.asking:
                 _read(connection, being_handled)
-            reply = _read(connection, being_handled)
-            if isinstance(reply, exceptions.NoScriptError):
-                call.command = (b"EVAL", call.script.source, *call.command[2:])
-            elif isinstance(reply, exceptions.RedisError):
-                call.finish(reply, self.server)
-                refused = refused or "read only" in str(reply)
-            elif self.server.replicas and call.promises(reply):
-                promised.append((call, reply))
-                continue
+            try:
+                reply = connection.read_response()
+            except exceptions.NoScriptError:
+                call.send_source()
+                again.append(call)
+            except exceptions.ResponseError as error:
+                detach(error, being_handled)
+                call.finish(error, server)
+                is_demoted = is_demoted or "read only" in str(error)
             else:
-                call.finish(reply, self.server)
+                if server.replicas and call.promises(reply):
+                    promised.append((call, reply))
+                    continue
+                call.reply, call.server, call.done = reply, server, True
             call.unanswered -= 1
         if promised:
             # WAIT covers this connection's writes alone. If it breaks, the calls write again.
             shortfall = self._wait_for_replicas(connection, being_handled)
             for call, reply in promised:
-                call.finish(shortfall or reply, self.server)
+                call.finish(shortfall or reply, server)
                 call.unanswered -= shortfall is None  # else the grant stands, and must be undone
-        if refused:
+        if is_demoted:
             self.close()  # the name may lead to the new primary by now
+        return again
+
+    def _post(self, connection: Any, call: Call) -> None:
+        """Send a claim, whose reply the next round trip drops."""
+        if not self._knows_claim:  # nobody would hear a NOSCRIPT
+            call.send_source()
+        connection.send_packed_command((call.start + call.arguments,), False)
+        self._has_unread = True
+        call.finish(None, self.server)
 
     def _wait_for_replicas(
         self, connection: Any, being_handled: BaseException | None
@@ -135,7 +165,7 @@ class Link:
 
     def _refuse_if_inherited(self) -> None:
         # Greenlets run on in a forked child, and would resend their parent's commands.
-        if self._process != process_id():
+        if self._process.pid != getpid():
             raise LockUsageError("the process forked during this call, which stays the parent's")
 
 

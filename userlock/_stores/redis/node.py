@@ -17,9 +17,13 @@ class Node:
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
-        if admitted := self.breaker.admit(calls):
-            self._lines.exchange(admitted)
-            self.breaker.record(admitted)
+        breaker = self.breaker
+        if breaker.failures:
+            calls = breaker.admit(calls)
+        if calls:
+            self._lines.for_caller().exchange(calls)
+            if breaker.failures or type(calls[0].reply) is not int:  # an acquire comes alone
+                breaker.record(calls)
 
     def primaries(self) -> list[Server]:
         return [self.server]

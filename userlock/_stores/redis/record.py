@@ -1,12 +1,11 @@
 """The names and entries of stored format 1. `lua/common.lua` has the rest of it."""
 
 import json
-import os
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from ..._scope import Scope
-from ..base import Contender, Request, hostname
+from ..base import Contender, hostname
 
 FOREIGN = Contender(id="foreign", label="foreign", host=None, pid=None, age=None, foreign=True)
 
@@ -21,12 +20,9 @@ def channel_of(process: str) -> str:
     return f"userlock:wake:{process}"
 
 
-def entry_of(request: Request) -> str:
-    return f"{request.token} {_describe(request.scope, request.label, os.getpid())}"
-
-
 @lru_cache(maxsize=1024)
-def _describe(scope: Scope, label: str, pid: int) -> str:
+def describe(scope: Scope, label: str, pid: int) -> str:
+    """An entry, after its token."""
     names = "".join(f",{quote(name, safe='')}" for name in sorted(scope.resources or ()))
     about = json.dumps({"label": label, "host": hostname.get(), "pid": pid}, separators=(",", ":"))
     return f"{'s' if scope.shared else 'x'}{names} {about}"

@@ -97,7 +97,7 @@ class Router:
             # Until a slot has moved, Redis serves only scripts whose keys are all on one side.
             if call.narrow_to_one_key():
                 return call.server.address
-            call.asking = call.has_one_key()
+            call.asking, call.needs_reply = call.has_one_key(), True
             return address if call.asking else None
         if isinstance(reply, exceptions.TryAgainError) and call.narrow_to_one_key():
             return call.server.address

@@ -1,7 +1,7 @@
 """Finds out, in the background, which server holds which keys."""
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
@@ -41,10 +41,8 @@ class Deployment(Protocol):
 
     template: Server
     needs_watching: bool
+    identity: str
     description: str
-
-    @property
-    def identity(self) -> Hashable: ...
 
     def ask(self, connection: Any, seed: Server) -> Chart: ...
 

@@ -32,7 +32,7 @@ class SentinelService:
         self._min_other_sentinels = min_other_sentinels
         self._forced_host = forced_host
         # With the sentinels, since unrelated services are often given the same name.
-        self.identity = (name, frozenset(each.place for each in sentinels), template.db)
+        self.identity = f"sentinel {name!r} {sorted({s.place for s in sentinels})} {template.db}"
         places = ", ".join(each.place for each in sentinels)
         self.description = f"Sentinel service {name!r} at {places} (db {template.db})"
 

@@ -50,6 +50,7 @@ class Server:
         self.is_unix = isinstance(unopened, redis.UnixDomainSocketConnection)
         self.address = (unopened.path, 0) if self.is_unix else (unopened.host, unopened.port)
         self.place = unopened.path if self.is_unix else f"{unopened.host}:{unopened.port}"
+        self.identity = f"server {self.place} {self.db}"
         self.description = f"Redis at {self.place} (db {self.db})"
 
     def at(self, address: Address, timeout: float | None = None) -> "Server":

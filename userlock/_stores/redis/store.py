@@ -1,22 +1,28 @@
 """The store on one server, a Sentinel service or a cluster."""
 
 from collections.abc import Sequence
+from time import monotonic
 
-from ..base import Busy, Inspection, Request
-from .calls import Acquire, Evict, Inspect, Release, Renew
+from .. import base
+from ..base import Busy, Inspection, Request, margin
+from .calls import Acquire, Claim, Evict, Inspect, Release, Renew
 from .node import Node
 from .router import Router
 from .server import Server
 from .wakeups import Wakeups
+from .wire import milliseconds
+
+SHORTEST_RESERVATION = 1.0
 
 
 class RedisStore:
-    def __init__(self, servers: Node | Router) -> None:
+    def __init__(self, servers: Node | Router, *, needs_replicas: bool) -> None:
+        self._needs_replicas = needs_replicas
         self._servers = servers
         self._wakeups = Wakeups(servers.is_primary)
 
-    def acquire(self, request: Request, *, queue: bool) -> Busy | None:
-        call = Acquire(request, queue=queue)
+    def acquire(self, request: Request, queue: bool) -> Busy | None:
+        call = Acquire(request, queue)
         self._servers.exchange([call])
         request.shard = call.server.place
         busy = call.result()
@@ -24,12 +30,34 @@ class RedisStore:
             return busy._replace(will_wake=self._wakeups.expect(call.server))
         return busy
 
+    def claim(self, request: Request) -> float | None:
+        offer, request.offer, asked_at = request.offer, None, monotonic()
+        if offer is None or request.place is None or request.in_doubt or self._needs_replicas:
+            return None
+        (fence, ends_ms), (kept_at, kept_us) = offer, request.place
+        # A wake-up can be late, and tell of a reservation that has ended since. The present one
+        # was made after the place was last kept, and ends when that place would have.
+        is_present = fence >= kept_us and ends_ms == kept_us // 1000 + milliseconds(base.PLACE)
+        left = kept_at + base.PLACE - margin(base.PLACE) - asked_at
+        if not is_present or left < SHORTEST_RESERVATION:
+            return None
+        request.fence, request.place = fence, None
+        call = Claim(request, request.lease)
+        self._servers.exchange([call])
+        if call.reply is None:
+            return min(left, request.lease)
+        return request.lease if call.result() else None
+
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         calls = [Renew(request, seconds) for request, seconds in leases]
         self._servers.exchange(calls)
         return [call.result() for call in calls]
 
     def release(self, requests: Sequence[Request]) -> list[bool | None]:
+        if len(requests) == 1:  # as at the end of nearly every block
+            call = Release(requests[0])
+            self._servers.exchange([call])
+            return [call.result()]
         calls = [Release(request) for request in requests]
         self._servers.exchange(calls)
         return [call.result() for call in calls]
@@ -48,7 +76,7 @@ class RedisStore:
         return self._servers.primaries()
 
     def twin(self) -> "RedisStore":
-        return RedisStore(self._servers.twin())
+        return RedisStore(self._servers.twin(), needs_replicas=self._needs_replicas)
 
     def close(self) -> None:
         self._wakeups.close()

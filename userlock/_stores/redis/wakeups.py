@@ -1,14 +1,15 @@
 """One subscription that wakes all of a process's waiters. Losing it costs latency only."""
 
+import re
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from redis import RedisError
 
-from ..._runtime.process import process_id
+from ..._runtime.process import this_process
 from ..._runtime.worker import LINGER, Worker
-from ..base import bells, ring_all_bells
+from ..base import waiting, wake_all
 from .link import Link
 from .record import channel_of
 from .server import Server
@@ -16,6 +17,8 @@ from .server import Server
 READ_SLICE = 0.05  # how soon the thread notices close()
 RECONNECT_PAUSE = 0.5
 HEARTBEAT = 2.0
+
+_WAKE_UP = re.compile(rb"([\w-]+) (\d+) (\d+)")
 
 
 class Wakeups:
@@ -55,7 +58,7 @@ class Wakeups:
         try:
             if now >= self._next_subscribe:
                 # Subscribing again is the heartbeat: a dead connection looks like a quiet one.
-                link.connected().send_command("SUBSCRIBE", channel_of(process_id()))
+                link.connected().send_command("SUBSCRIBE", channel_of(this_process().name))
                 self._confirm_by = monotonic() + link.server.timeout
                 self._next_subscribe = self._confirm_by + HEARTBEAT
             elif not self._subscribed and self._confirm_by is None:
@@ -78,8 +81,9 @@ class Wakeups:
         if kind == b"subscribe":
             self._confirm_by = None
             self._set_subscribed(True)
-        elif bell := bells.get().get(message.partition(b" ")[0].decode(errors="replace")):
-            bell.ring()
+        elif (news := _WAKE_UP.match(message)) and (request := waiting.get().get(news[1].decode())):
+            request.offer = int(news[2]), int(news[3])
+            request.wake()
 
     def _hang_up(self) -> None:
         link, self._link = self._link, None
@@ -93,4 +97,4 @@ class Wakeups:
         if subscribed != self._subscribed:
             self._subscribed = subscribed
             # Each has missed a wake-up until now, or would from now on: let it look for itself.
-            ring_all_bells()
+            wake_all()

@@ -1,5 +1,6 @@
-"""The scripts, one for each atomic step. Each runs with `common.lua` in front of it."""
+"""The scripts, one for each atomic step. A line `--[[ name.lua ]]` stands for that file."""
 
+import re
 from hashlib import sha1
 from importlib.resources import files
 from typing import NamedTuple
@@ -10,9 +11,13 @@ class Script(NamedTuple):
     sha: bytes
 
 
+def _read(name: str) -> str:
+    text = (files(__name__) / name).read_text()
+    return re.sub(r"^--\[\[ (\w+\.lua) \]\]$", lambda match: _read(match[1]), text, flags=re.M)
+
+
 def _load(name: str) -> Script:
-    folder = files(__name__)
-    source = (folder / "common.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
+    source = _read(f"{name}.lua").encode()
     return Script(source, sha1(source, usedforsecurity=False).hexdigest().encode())
 
 

@@ -1,21 +1,54 @@
 -- Takes the lock, claims a reservation, or keeps a place in the queue.
+local key, queue, alive, last_fence, tombstone = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local entry = ARGV[1]
-local lease_ms = tonumber(ARGV[2])
-local place_ms = tonumber(ARGV[3])     -- 0: don't stay in the queue
-local max_waiters = tonumber(ARGV[4])
-local ticket = tonumber(ARGV[5])       -- 0: it has not queued before
--- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until a holder expires},
--- where holder is 'foreign', 'elsewhere' or 'here' (all are in the caller's process). One that
--- leaves the queue also gets the holders, to name in its error.
+local lease_ms = ARGV[2]
+local place_ms = ARGV[3]     -- 0: don't stay in the queue
+local max_waiters = ARGV[4]
+local ticket = ARGV[5]       -- 0: it has not queued before
+-- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until a holder expires, the
+-- time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all are in the caller's
+-- process). One that leaves the queue also gets the holders, to name in its error.
 
-if redis.call('EXISTS', key, queue, tombstone) == 0 then
-  local holder = new_holder('held', now + lease_ms, entry)
-  write_holders({holder})
-  return holder.fence
+local clock = redis.call('TIME')
+local now_text = clock[1] .. string.sub('00000' .. clock[2], -6)
+local now_us = now_text + 0
+
+-- The two cases that make up nearly all calls come first, in as few commands as can be.
+if ticket == '0' then
+  -- Nobody holds or waits.
+  if redis.call('EXISTS', key, queue, tombstone) == 0 then
+    local previous = redis.call('SET', last_fence, now_text, 'PX', '15000', 'GET')
+    if not previous or (tonumber(previous) or 0) < now_us then
+      local since = string.sub(now_text, 1, -4)
+      local expires = string.format('%d', since + lease_ms)
+      redis.call('SET', key,
+        'userlock/1\nheld ' .. expires .. ' ' .. since .. ' ' .. now_text .. ' ' .. entry .. '\n',
+        'PXAT', expires)
+      return now_us
+    end
+    redis.call('SET', last_fence, previous, 'KEEPTTL')
+  end
+elseif place_ms ~= '0' then
+  -- A waiter keeps its place behind a holder of the whole user, so nobody's turn can have come.
+  local value = redis.pcall('GET', key)
+  local expires, process = string.match(type(value) == 'string' and value or '',
+    '^userlock/1\nheld (%d+) %d+ %d+ (%x+%-)%x+ x {.*}\n$')
+  local now = math.floor(now_us / 1000)
+  if expires and expires + 0 >= now
+      and redis.call('PEXPIRE', queue, place_ms) == 1
+      and redis.call('ZADD', alive, 'XX', 'CH', string.format('%d', now + place_ms), entry) == 1 then
+    redis.call('PEXPIRE', alive, place_ms)
+    local where = string.sub(entry, 1, #process) == process and 'here' or 'elsewhere'
+    return {'queued', ticket, where, expires - now + 1, now_us}
+  end
 end
 
+--[[ common.lua ]]
+
+lease_ms, place_ms, ticket = tonumber(lease_ms), tonumber(place_ms), tonumber(ticket)
+
 -- This command was overtaken by its own cancellation.
-if redis.call('EXISTS', tombstone) == 1 then return {'left', '0', 'elsewhere', 0} end
+if redis.call('EXISTS', tombstone) == 1 then return {'left', '0', 'elsewhere', 0, now_us} end
 
 local holders = read_holders()
 drop_silent_waiters()
@@ -26,15 +59,15 @@ if not find_holder(holders, entry) then
   local place = tonumber(redis.call('ZSCORE', queue, entry))
   newcomer = not place and ticket == 0
   if newcomer then
-    local last = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2])
+    local last = tonumber(redis.call('ZRANGE', queue, '-1', '-1', 'WITHSCORES')[2])
     ticket = math.max(now_us, (last or 0) + 1)
   end
   ticket = place or ticket
   if not place then redis.call('ZADD', queue, digits(ticket), entry) end
   redis.call('ZADD', alive, digits(now + place_ms), entry)
   if place_ms > 0 then
-    redis.call('PEXPIRE', queue, place_ms + 1)
-    redis.call('PEXPIRE', alive, place_ms + 1)
+    redis.call('PEXPIRE', queue, ARGV[3])
+    redis.call('PEXPIRE', alive, ARGV[3])
   end
 end
 
@@ -42,26 +75,22 @@ local changed = holders and reserve_for_waiters(holders, entry)
 
 local mine = find_holder(holders, entry)
 if mine then
-  if mine.state == 'reserved' then
-    mine.state, mine.since, mine.expires = 'held', digits(now), now
-  end
-  -- A late copy of this command must not shorten what a renewal has promised since.
-  mine.expires = math.max(mine.expires, now + lease_ms)
+  extend(mine, lease_ms)
   write_holders(holders)
-  return mine.fence
+  return tonumber(mine.fence)
 end
 
 local outcome = 'queued'
 if place_ms == 0 then
   outcome = 'left'
-elseif newcomer and redis.call('ZCARD', queue) > max_waiters then
+elseif newcomer and redis.call('ZCARD', queue) > tonumber(max_waiters) then
   outcome = 'full'
 end
 if outcome ~= 'queued' then
   leave_queue(entry)
   changed = holders and reserve_for_waiters(holders) or changed
 end
-if not holders then return {outcome, digits(ticket), 'foreign', 0} end
+if not holders then return {outcome, digits(ticket), 'foreign', 0, now_us} end
 if changed then write_holders(holders) end
 
 local process, where, first_expiry = string.match(entry, '^[^-]+%-'), 'here', now + place_ms
@@ -69,5 +98,5 @@ for _, holder in ipairs(holders) do
   if string.sub(holder.entry, 1, #process) ~= process then where = 'elsewhere' end
   first_expiry = math.min(first_expiry, holder.expires)
 end
-return {outcome, digits(ticket), where, first_expiry - now + 1,
+return {outcome, digits(ticket), where, first_expiry - now + 1, now_us,
   outcome ~= 'queued' and described(holders) or nil}

@@ -1,16 +1,13 @@
--- The stored format (docs/guarantees.md) and the rule for who goes next.
-local key, queue, alive, last_fence, tombstone = unpack(KEYS)
-
+-- The stored format (docs/guarantees.md) and the rule for who goes next. The script that includes
+-- this has named its keys and `now_us`. Its shortcuts for the usual cases know the format too.
 local HEADER = 'userlock/1\n'
 local FENCE_MEMORY_MS = 15000
 
-local clock = redis.call('TIME')
-local now_us = clock[1] * 1000000 + clock[2]
 local now = math.floor(now_us / 1000)
 
 -- tostring() would round a timestamp in microseconds.
 local function digits(number)
-  return string.format('%.0f', number)
+  return string.format('%d', number)
 end
 
 -- The holders whose time is not up, or nil when the key is another service's.
@@ -47,10 +44,29 @@ local function write_holders(holders)
   if #holders == 0 then return redis.call('DEL', key) end
   local lines = {HEADER}
   for i, holder in ipairs(holders) do
-    lines[i + 1] = string.format('%s %.0f %s %s %s\n',
+    lines[i + 1] = string.format('%s %d %s %s %s\n',
       holder.state, holder.expires, holder.since, holder.fence, holder.entry)
   end
   redis.call('SET', key, table.concat(lines), 'PXAT', digits(last_expiry(holders)))
+
+  -- Only now: a waiter may enter on this word alone.
+  for _, holder in ipairs(holders) do
+    if holder.is_asleep then
+      local token, process = string.match(holder.entry, '^(([^%s-]+)%S*)')
+      -- pcall: an ACL without channels must not abort the script after its writes.
+      redis.pcall('PUBLISH', 'userlock:wake:' .. process,
+        string.format('%s %s %d', token, holder.fence, holder.expires))
+    end
+  end
+end
+
+-- Claims a reservation, or renews a lease.
+local function extend(holder, lease_ms)
+  if holder.state == 'reserved' then
+    holder.state, holder.since, holder.expires = 'held', digits(now), now
+  end
+  -- A late copy of a command must not shorten what a renewal has promised since.
+  holder.expires = math.max(holder.expires, now + lease_ms)
 end
 
 local function find_holder(holders, entry)
@@ -68,15 +84,15 @@ local function described(holders)
   return all
 end
 
-local function new_holder(state, expires, entry)
+local function new_reservation(expires, entry)
   local fence = digits(now_us)
-  local previous = tonumber(redis.call('SET', last_fence, fence, 'PX', FENCE_MEMORY_MS, 'GET'))
+  local previous = tonumber(redis.call('SET', last_fence, fence, 'PX', digits(FENCE_MEMORY_MS), 'GET'))
   if previous and previous >= now_us then
     -- The same microsecond, or the clock was set back: remember until it has caught up.
     fence = digits(previous + 1)
     redis.call('SET', last_fence, fence, 'PXAT', digits(previous / 1000 + FENCE_MEMORY_MS))
   end
-  return {state = state, expires = expires, since = digits(now), fence = fence, entry = entry}
+  return {state = 'reserved', expires = expires, since = digits(now), fence = fence, entry = entry}
 end
 
 -- Out of memory, Redis lets a script go on if its first write can only free memory. Whatever
@@ -114,13 +130,6 @@ local function take(taken, entry)
   return conflict
 end
 
-local function wake(holder)
-  local token, process = string.match(holder.entry, '^(([^%s-]+)%S*)')
-  -- pcall: an ACL without channels must not abort the script after its writes.
-  redis.pcall('PUBLISH', 'userlock:wake:' .. process,
-    string.format('%s %s %.0f', token, holder.fence, holder.expires))
-end
-
 -- Reserves the lock for each waiter that conflicts with no holder and no earlier waiter, and
 -- says whether there was one. A reservation ends when the place would have, so dead waiters
 -- expire together and not one after another.
@@ -129,7 +138,7 @@ local function reserve_for_waiters(holders, asking)
   for _, holder in ipairs(holders) do take(taken, holder.entry) end
 
   while taken[WHOLE] ~= 'x' do
-    local entry = redis.call('ZRANGE', queue, rank, rank)[1]
+    local entry = redis.call('ZRANGE', queue, digits(rank), digits(rank))[1]
     if not entry then break end
     local expires = tonumber(redis.call('ZSCORE', alive, entry))
     if not expires then
@@ -138,8 +147,8 @@ local function reserve_for_waiters(holders, asking)
       rank = rank + 1
     else
       leave_queue(entry)
-      holders[#holders + 1] = new_holder('reserved', expires, entry)
-      if entry ~= asking then wake(holders[#holders]) end
+      holders[#holders + 1] = new_reservation(expires, entry)
+      holders[#holders].is_asleep = entry ~= asking
     end
   end
   return #holders > count

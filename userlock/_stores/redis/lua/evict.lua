@@ -1,5 +1,9 @@
 -- Removes one holder on an operator's word, and hands over. Returns 1 if it was there.
+local key, queue, alive, last_fence = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local token = ARGV[1]
+
+--[[ clock.lua ]]
+--[[ common.lua ]]
 
 local holders = read_holders() or {}
 for index, holder in ipairs(holders) do

@@ -1,5 +1,9 @@
 -- Changes nothing. Returns {holders, waiters, the ms left to a foreign holder (-1: unknown)},
 -- with each holder as described() has it, and each waiter as {entry, age in ms}.
+local key, queue, alive = KEYS[1], KEYS[2], KEYS[3]
+
+--[[ clock.lua ]]
+--[[ common.lua ]]
 
 local holders, waiting = read_holders(), {}
 local places = redis.call('ZRANGE', queue, 0, -1, 'WITHSCORES')

@@ -1,0 +1,1 @@
+"""userlock beside its peers: `tox -e bench`, or `python -m tests.bench --help`."""

@@ -1,0 +1,57 @@
+"""Runs every contender on every workload, interleaved, and prints medians and ratios."""
+
+import argparse
+import statistics
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from ..support.fleets import Fleet
+from .chart import draw, rounded
+from .contenders import CONTENDERS
+from .growth import STUDIES
+from .workloads import WORKLOADS
+
+
+def compare(server, workloads, contenders, rounds):
+    samples = defaultdict(lambda: defaultdict(list))
+    for workload in workloads:
+        for number in range(rounds):
+            # Each round starts with another one, so that no drift of the machine favours any.
+            for contender in [*contenders[number:], *contenders[:number]]:
+                server.client.flushall()
+                for figure, value in workload(contender, server).items():
+                    samples[figure][contender].append(value)
+    return samples
+
+
+def main():
+    parts = {part.__name__: part for part in [*WORKLOADS, *STUDIES]}
+    parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--peers", nargs="*", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="where to save an SVG chart")
+    given = parser.parse_args()
+    chosen, contenders = [parts[name] for name in given.only], ["userlock", *given.peers]
+
+    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), 1) as fleet:
+        (server,) = fleet.servers
+        samples = compare(server, [w for w in chosen if w in WORKLOADS], contenders, given.rounds)
+        medians = {f: {c: statistics.median(v) for c, v in by.items()} for f, by in samples.items()}
+        print("| |", " | ".join(contenders), f"|\n{'|---' * (len(contenders) + 1)}|")
+        for figure, by_contender in medians.items():
+            ours, spread = by_contender["userlock"], samples[figure]["userlock"]
+            cells = [f"**{rounded(ours)}** ({rounded(min(spread))} to {rounded(max(spread))})"]
+            peers = [by_contender[peer] for peer in given.peers]
+            cells += [f"{rounded(peer)} ({float(f'{ours / peer:.2g}'):g}\u00d7)" for peer in peers]
+            print(f"| {figure} |", " | ".join(cells), "|", flush=True)
+        if given.chart:
+            draw(medians, given.chart)
+        for study in [each for each in chosen if each in STUDIES]:
+            for line in study(server):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

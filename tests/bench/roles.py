@@ -1,0 +1,141 @@
+"""What one process of a workload does. It speaks in lines of JSON, and `hear` waits for one."""
+
+import gc
+import itertools
+import json
+import os
+import random
+import sys
+import time
+import tracemalloc
+from contextlib import ExitStack
+
+import gevent
+
+from .contenders import CONTENDERS
+
+
+def say(message):
+    print(json.dumps(message), flush=True)
+
+
+def hear():
+    return json.loads(sys.stdin.readline())
+
+
+def visit(hold, user):
+    with hold(user):
+        pass
+
+
+def repeat(hold, users, seconds):
+    """Returns the seconds that a hold took."""
+    started = time.perf_counter()
+    for count, user in enumerate(users, start=1):
+        with hold(user):
+            pass
+        if (elapsed := time.perf_counter() - started) > seconds:
+            return elapsed / count
+    return elapsed / count
+
+
+def alone(hold, seconds, cores=None):
+    if cores:
+        os.sched_setaffinity(0, cores)
+    repeat(hold, itertools.count(), 0.1)
+    say("ready")
+    hear()
+    say(repeat(hold, itertools.count(10**6), seconds))
+
+
+def first_tap(hold):
+    while hear():
+        with hold(1):
+            say("inside")
+            time.sleep(random.uniform(0.02, 0.04))
+            left = time.monotonic()
+        hear()  # so that reporting does not compete with the hand-over
+        say(left)
+
+
+def second_tap(hold):
+    while hear():
+        with hold(1):
+            entered = time.monotonic()
+        say(entered)
+
+
+def crowd(hold, greenlets, seconds):
+    def serve(user, until):
+        count = 0
+        while time.monotonic() < until:
+            with hold(user):
+                count += 1
+        return count
+
+    for length in (0.3, seconds):  # the first round opens the connections
+        started = time.monotonic()
+        jobs = [gevent.spawn(serve, user, started + length) for user in range(greenlets)]
+        total = sum(job.get() for job in jobs)
+    say(total / (time.monotonic() - started))
+
+
+def rivals(hold, greenlets, seconds, held):
+    def serve():
+        while (asked := time.monotonic()) < start + seconds:
+            with hold(1):
+                entered = time.monotonic()
+                time.sleep(held)
+                turns.append((asked, entered, time.monotonic()))
+
+    visit(hold, 1)
+    say("ready")
+    start, turns = hear(), []
+    time.sleep(max(0, start - time.monotonic()))
+    gevent.joinall([gevent.spawn(serve) for _ in range(greenlets)], raise_error=True)
+    say(turns)
+
+
+def keep(hold, users):
+    with ExitStack() as stack:
+        for user in range(users):
+            stack.enter_context(hold(user))
+        say("holding")
+        hear()
+
+
+def wait_for(hold, users):
+    for user in range(users):
+        gevent.spawn(visit, hold, user)
+    gevent.sleep(1)
+    say("waiting")
+    gevent.sleep(30)
+
+
+def hoard(hold, users, seconds):
+    """Holds many leases through their renewals, and times other holds meanwhile."""
+    visit(hold, -1)
+    with ExitStack() as stack:
+        tracemalloc.start()
+        leases = [stack.enter_context(hold(user)) for user in range(users)]
+        size = tracemalloc.get_traced_memory()[0] / max(users, 1)
+        tracemalloc.stop()
+        say("holding")
+        hear()
+        cost = repeat(hold, itertools.count(10**6), seconds)
+    say({"cost": cost, "size": size, "lost": sum(lease.lost for lease in leases)})
+
+
+def churn(hold, users):
+    """Python's live memory blocks, before and after so many different users."""
+    blocks = []
+    for ids in (range(-5000, 0), range(users)):
+        repeat(hold, ids, seconds=600)
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    say(blocks)
+
+
+if __name__ == "__main__":
+    role, contender, url, settings, *arguments = map(json.loads, sys.argv[1:])
+    globals()[role](CONTENDERS[contender](url, **settings), *arguments)

@@ -1,0 +1,97 @@
+"""Each workload runs one contender on a server, and returns its figures by name."""
+
+import os
+import statistics
+import time
+from contextlib import ExitStack, contextmanager
+
+from ..support.actors import Program
+from ..test_docs import ROOT
+
+
+@contextmanager
+def process(role, contender, url, *arguments, patched=False, **settings):
+    words = (role, contender, url, settings, *arguments)
+    program = Program("tests.bench.roles", *words, patched=patched, folder=ROOT)
+    try:
+        yield program
+    finally:
+        program.kill()
+
+
+def cpu_of(server):
+    used = server.client.info("cpu")
+    return used["used_cpu_sys"] + used["used_cpu_user"]
+
+
+def one_caller(contender, server):
+    everywhere = os.sched_getaffinity(0)
+    core = [min(everywhere)]
+    os.sched_setaffinity(server.pid, core)
+    with process("alone", contender, server.url, 1, core) as caller:
+        caller.hear()
+        caller.tell()
+        seconds = caller.hear()
+    os.sched_setaffinity(server.pid, everywhere)
+    return {"One caller: µs a hold": seconds * 1e6}
+
+
+def double_tap(contender, server):
+    gaps = []
+    with process("first_tap", contender, server.url) as first:
+        with process("second_tap", contender, server.url) as second:
+            for _ in range(23):
+                first.tell()
+                first.hear()
+                second.tell()
+                entered = second.hear()
+                first.tell()
+                gaps.append(entered - first.hear())
+    return {"Double tap: ms from exit to entry": statistics.median(gaps[3:]) * 1000}
+
+
+def many_users(contender, server):
+    with process("crowd", contender, server.url, 200, 1.5, patched=True) as crowd:
+        return {"200 greenlets: holds a second": crowd.hear()}
+
+
+def take_turns(contender, server, greenlets, seconds, **settings):
+    """Four processes on one user. Returns each turn's (asked, entered, left), and the start."""
+    arguments = ("rivals", contender, server.url, greenlets, seconds, 0.002)
+    with ExitStack() as stack:
+        rivals = [
+            stack.enter_context(process(*arguments, patched=True, **settings)) for _ in range(4)
+        ]
+        for rival in rivals:
+            rival.hear()
+        start = time.monotonic() + 0.05
+        for rival in rivals:
+            rival.tell(start)
+        return [turn for rival in rivals for turn in rival.hear()], start
+
+
+def one_hot_user(contender, server, seconds=3):
+    turns, start = take_turns(contender, server, 8, seconds)
+    in_use = sum(left - entered for _, entered, left in turns if left < start + seconds)
+    waits = [entered - asked for asked, entered, _ in turns]
+    return {
+        "One hot user: % of the time in use": in_use / seconds * 100,
+        "One hot user: p99 wait in ms": statistics.quantiles(waits, n=100)[98] * 1000,
+    }
+
+
+def idle_waiters(contender, server, seconds=5):
+    with process("keep", contender, server.url, 500) as holder:
+        holder.hear()
+        before = server.other_clients()
+        with process("wait_for", contender, server.url, 500, patched=True) as waiters:
+            waiters.hear()
+            cpu = cpu_of(server)
+            time.sleep(seconds)
+            return {
+                "500 waiters: Redis CPU, ms a second": (cpu_of(server) - cpu) / seconds * 1000,
+                "500 waiters: connections": server.other_clients() - before,
+            }
+
+
+WORKLOADS = [one_caller, double_tap, many_users, one_hot_user, idle_waiters]
