@@ -1,7 +1,6 @@
 """The ways to name a server, and set-ups that are wrong."""
 
 import re
-import subprocess
 import tempfile
 import traceback
 from pathlib import Path
@@ -13,7 +12,7 @@ from redis.retry import Retry
 
 from userlock import Decision, LockUnavailable, LockUsageError
 
-from .support import KEY, USER, throughout, until, until_queued
+from .support import KEY, USER, certificate_in, throughout, until, until_queued
 from .support.actors import Holder, Task, visit
 from .support.server import free_port
 
@@ -91,13 +90,8 @@ def test_unix_socket(start_server, connect):
 
 
 def test_tls(start_server, connect, tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=127.0.0.1"
-    command += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    files = ["--tls-cert-file", certificate, "--tls-key-file", key]
+    certificate, port = certificate_in(tmp_path), free_port()
+    files = ["--tls-cert-file", certificate, "--tls-key-file", certificate]
     server = start_server("--tls-port", port, "--tls-auth-clients", "no", *files)
     url = f"rediss://127.0.0.1:{port}"
     assert_works(connect(f"{url}?ssl_ca_certs={certificate}", redis_timeout=10))

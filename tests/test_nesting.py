@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from userlock import LockLost, LockTimeout, LockUsageError, WouldDeadlock
+from userlock import LockLost, LockTimeout, LockUsageError, WouldDeadlock, _ownership
 
 from .support import OTHER, USER, is_free, until, until_queued
 from .support.actors import Holder, Task, visit
@@ -118,3 +118,21 @@ def test_a_hold_in_an_asyncio_task_is_refused(locks):
     with pytest.raises(LockUsageError, match="asyncio"):
         asyncio.run(handler())
     assert is_free(locks)
+
+
+def test_what_the_caller_has_released_is_forgotten(locks):
+    """Hand over hand, so that there is never a moment without a lease."""
+    held = locks.hold(("KR", 0)).__enter__()
+    for number in range(1, 50):
+        previous, held = held, locks.hold(("KR", number)).__enter__()
+        previous.release()
+    holdings = _ownership._holdings.get()
+    assert (list(holdings.leases), holdings.outer) == ([held], None)
+    held.release()
+
+
+def test_a_greater_key_that_was_released_does_not_forbid_waiting(locks):
+    with locks.hold(("KR", 1)), Holder(locks, ("KR", 2)):
+        visit(locks, ("KR", 3))
+        with pytest.raises(LockTimeout):
+            visit(locks, ("KR", 2), wait=0.05)

@@ -1,6 +1,7 @@
 """Getting one hold: the tries, the sleeps between them, and the outage policy."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import inf
 from os import getpid
 from time import monotonic
@@ -41,6 +42,10 @@ class _NotYet(NamedTuple):
     recheck: float  # the longest sleep that is safe, whatever `retry_wait` says
     will_wake: bool = True
     failure: StoreError | None = None
+
+
+class _Entered(Exception):
+    """Takes a woken waiter straight out of tenacity's loop, while its user stands idle."""
 
 
 class Wait:
@@ -85,11 +90,21 @@ class Wait:
             retry=_is_not_yet,
             stop=lambda _: self._is_last_try,
             wait=self._pause,
-            sleep=self._hold.request.sleep,
+            sleep=self._sleep,
             retry_error_callback=self._give_up,
         )
         tried = [first]
-        retrying(lambda: tried.pop() if tried else self._try_again())
+        with suppress(_Entered):
+            retrying(lambda: tried.pop() if tried else self._try_again())
+
+    def _sleep(self, seconds: float) -> None:
+        request = self._hold.request
+        request.sleep(seconds)
+        if request.offer and not self._hold.degraded:
+            asked_at = monotonic()
+            granted = self._engine.store.claim(request)
+            if granted and self._go_on(None, asked_at, granted) is None:
+                raise _Entered
 
     def _pause(self, state: RetryCallState) -> float:
         not_yet = _result_of(state)
@@ -109,13 +124,11 @@ class Wait:
         if hold.degraded and (not_yet := self._take_turn_in_process()):
             return not_yet
         try:
-            seconds = store.claim(request) if request.offer else None
-            queue = not self._is_last_try and not self.may_queue
-            busy = None if seconds else store.acquire(request, queue)
+            busy = store.acquire(request, not self._is_last_try and not self.may_queue)
         except StoreError as error:
             failure = error
         else:
-            return self._go_on(busy, asked_at, seconds or request.good_for)
+            return self._go_on(busy, asked_at, request.good_for)
         return self._apply_policy(failure)
 
     def _try_again(self) -> _NotYet | None:

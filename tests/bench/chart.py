@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 def draw(medians, path):
     figure = Figure(figsize=(9, 6.5), layout="constrained")
-    shown = [name for name in medians if "connections" not in name]
+    shown = [name for name in medians if "connections" not in name and "gevent" not in name]
     for axes, name in zip(figure.subplots(3, 2, sharey=True).flat, shown, strict=False):
         values = dict(reversed(medians[name].items()))
         colours = ["#1f6feb" if each == "userlock" else "#afb8c1" for each in values]

@@ -36,10 +36,10 @@ def one_caller(contender, server):
     return {"One caller: µs a hold": seconds * 1e6}
 
 
-def double_tap(contender, server):
+def double_tap(contender, server, patched=False):
     gaps = []
-    with process("first_tap", contender, server.url) as first:
-        with process("second_tap", contender, server.url) as second:
+    with process("first_tap", contender, server.url, patched=patched) as first:
+        with process("second_tap", contender, server.url, patched=patched) as second:
             for _ in range(23):
                 first.tell()
                 first.hear()
@@ -47,7 +47,12 @@ def double_tap(contender, server):
                 entered = second.hear()
                 first.tell()
                 gaps.append(entered - first.hear())
-    return {"Double tap: ms from exit to entry": statistics.median(gaps[3:]) * 1000}
+    name = "Double tap under gevent" if patched else "Double tap"
+    return {f"{name}: ms from exit to entry": statistics.median(gaps[3:]) * 1000}
+
+
+def double_tap_under_gevent(contender, server):
+    return double_tap(contender, server, patched=True)
 
 
 def many_users(contender, server):
@@ -94,4 +99,11 @@ def idle_waiters(contender, server, seconds=5):
             }
 
 
-WORKLOADS = [one_caller, double_tap, many_users, one_hot_user, idle_waiters]
+WORKLOADS = [
+    one_caller,
+    double_tap,
+    double_tap_under_gevent,
+    many_users,
+    one_hot_user,
+    idle_waiters,
+]

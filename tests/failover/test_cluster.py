@@ -6,7 +6,7 @@ import pytest
 
 from userlock import Decision, LockTimeout, LockUnavailable, LockUsageError
 
-from ..support import KEY, USER, is_free, throughout, until, until_queued
+from ..support import KEY, USER, as_another_process, is_free, throughout, until, until_queued
 from ..support.actors import Holder, Task, visit
 from ..support.fleets import ClusterFleet, cluster, role_of, until_replicated
 from ..support.proxy import Proxy
@@ -54,7 +54,7 @@ def test_hold_all_spans_shards_and_one_subscription_hears_them_all(fleet, connec
     monkeypatch.setattr("userlock._stores.base.KEEP_ALIVE", 600)
     locks = connect(fleet.url, lease=600, wait=100)
     users = a_user_on_each_shard(fleet, locks)
-    with locks.hold_all(*users.values()):
+    with as_another_process(connect(fleet.url, lease=600)).hold_all(*users.values()):
         assert all(shard.client.exists(locks.key(user)) for shard, user in users.items())
         waiters = [Task(visit, locks, user) for user in users.values()]
         until(lambda: sum(server.listeners() for server in fleet.servers) == 1)

@@ -195,7 +195,9 @@ def test_a_restarted_server_has_no_vote_until_what_it_forgot_has_ended(
     monkeypatch.setattr("userlock._stores.quorum.store.QUARANTINE", 1)
     until_mature(nodes, lease=1)
     nodes[2].client.set(KEY, "a split vote's", px=600_000)
-    with Holder(connect(quorum), lease=600) as first:
+    locks = connect(quorum)
+    with Holder(locks, lease=600) as first:
+        until(lambda: nodes[2].calls("zrangebyscore"))  # it has refused
         nodes[2].client.delete(KEY)
         nodes[1].restart()
         nodes[0].freeze()  # the only one that knows of the first holder

@@ -1,8 +1,12 @@
 """Servers, a faulty network and stand-in requests for the tests."""
 
+import subprocess
 import time
 
 from gevent import monkey
+
+from userlock._runtime.process import Process
+from userlock.testing import wait_until_queued
 
 PATCHED = monkey.is_module_patched("socket")
 USER = ("KR", 1024)
@@ -30,9 +34,27 @@ def throughout(seconds, condition):
 
 
 def until_queued(locks, count=1, user=USER):
+    """Exactly so many, where `wait_until_queued` is content with more."""
+    wait_until_queued(locks, user, count, timeout=PATIENCE)
     until(lambda: len(locks.inspect(user).waiters) == count)
 
 
 def is_free(locks, user=USER):
     state = locks.inspect(user)
     return not state.holders and not state.waiters
+
+
+def as_another_process(locks):
+    """To Redis, its requests now come from elsewhere, so wake-ups have to be published."""
+    locks._engine().process = Process()
+    return locks
+
+
+def certificate_in(folder):
+    """A file with a key, and a certificate for 127.0.0.1 that is its own authority."""
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=127.0.0.1"
+    command += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    both = folder / "both.pem"
+    both.write_text((folder / "key.pem").read_text() + (folder / "cert.pem").read_text())
+    return str(both)

@@ -12,7 +12,7 @@ from . import native
 from .bell import ThreadBell
 from .process import PerProcess
 
-LONGEST_NAP = 1.0
+LONGEST_NAP = 0.3  # sooner than a woken waiter's first renewal, which so needs no wake-up
 LINGER = 10.0
 
 
@@ -94,7 +94,7 @@ class Worker:
             return self._step()
         except Exception:
             log.exception("userlock's background work failed, and will be tried again")
-            return None if self._stopping else monotonic() + LONGEST_NAP
+            return None if self._stopping else monotonic() + 1
 
 
 _workers: PerProcess[weakref.WeakSet[Worker]] = PerProcess(weakref.WeakSet)

@@ -11,9 +11,9 @@ from .. import base
 from ..base import Busy, Contender, Inspection, Request
 from . import lua
 from .faults import fault_from
-from .record import FOREIGN, contender_from, keys_of
+from .record import FOREIGN, contender_from, keys_of, pass_on
 from .server import Server
-from .wire import entry_of, keys_and_entry, milliseconds, opening, pack, terms
+from .wire import entry_of, keys_and_entry, milliseconds, number, opening, pack, terms
 
 TOMBSTONE_MS = 30_000
 
@@ -36,7 +36,6 @@ class Call:
     run_id = ""  # of the server process that got the first unanswered copy
     resent = False  # the last copy went to that same process
     asking = False  # it follows a cluster's ASK
-    needs_reply = True
 
     def finish(self, reply: object, server: Server) -> None:
         self.reply = reply
@@ -76,7 +75,7 @@ class Acquire(Call):
         self.arguments = (
             request.parts
             + terms(request.lease, base.PLACE if queue else 0, request.max_waiters)
-            + (pack(request.ticket) if request.ticket else _ZERO)
+            + (number(request.ticket) if request.ticket else _ZERO)
         )
         request.place = None
         # Assume the worst until the reply is recorded, in case the caller is killed before that.
@@ -127,10 +126,15 @@ class Renew(Call):
         return None if isinstance(self.reply, RedisError) else bool(self.reply)
 
 
-class Claim(Renew):
-    """Makes a reservation a lease. Alone on its connection, it is done as soon as it is sent."""
+class Claim(Call):
+    """Makes a reservation a lease. It is done as soon as it is sent."""
 
-    needs_reply = False
+    script, words = lua.RENEW, 9
+    start = opening(script, words)
+
+    def __init__(self, request: Request) -> None:
+        self.key = request.key
+        self.arguments = request.parts + number(request.fence) + number(milliseconds(request.lease))
 
 
 class Release(Call):
@@ -140,12 +144,10 @@ class Release(Call):
     def __init__(self, request: Request) -> None:
         self._request = request
         self.key = request.key
-        fence = b"%d" % request.fence
-        self.arguments = b"%b$%d\r\n%b\r\n%b" % (
-            request.parts or keys_and_entry(request),
-            len(fence),
-            fence,
-            pack(TOMBSTONE_MS) if request.in_doubt else _ZERO,
+        self.arguments = (
+            (request.parts or keys_and_entry(request))
+            + number(request.fence)
+            + (number(TOMBSTONE_MS) if request.in_doubt else _ZERO)
         )
 
     def narrow_to_one_key(self) -> bool:
@@ -156,12 +158,17 @@ class Release(Call):
         return True
 
     def result(self) -> bool | None:
-        if type(self.reply) is not int:
+        found = self.reply
+        if type(found) is list:
+            found, wake_ups = found
+            for each in wake_ups:
+                pass_on(each)
+        elif type(found) is not int:
             return None
         self._request.standing = self._request.in_doubt = False
         # It finds nothing if its first copy did the work. After a restart or a failover, that
         # copy is no explanation: the lock was forgotten.
-        return self.reply == 1 or self.resent
+        return found == 1 or self.resent
 
 
 class Inspect(Call):

@@ -7,14 +7,13 @@ interrupted, the next in line resends what is unanswered, on a new connection.
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..._runtime import native
 from ..._runtime.bell import Bell, GreenletBell, ThreadBell
 from ..._runtime.blocking import reentered
 from .calls import Call
 from .link import Link
-from .server import Server
 
 
 class _Caller:
@@ -36,8 +35,8 @@ class _Caller:
 
 
 class Line:
-    def __init__(self, server: Server, *, of_greenlets: bool) -> None:
-        self._link = Link(server)
+    def __init__(self, link: Link, *, of_greenlets: bool) -> None:
+        self._link = link
         self._new_bell = GreenletBell if of_greenlets else ThreadBell
         self._whoami = sys.modules["greenlet"].getcurrent if of_greenlets else native.thread_id
         self._mutex = native.new_lock()
@@ -106,9 +105,9 @@ class Line:
 class Lines:
     """One line for all threads; under gevent's patch one for each hub, as its sockets demand."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self._of_threads = Line(server, of_greenlets=False)
+    def __init__(self, new_link: Callable[[], Link]) -> None:
+        self._new_link = new_link
+        self._of_threads = Line(new_link(), of_greenlets=False)
         self._of_hub = native.new_thread_local()  # a line ends with its thread
         self._all = [weakref.ref(self._of_threads)]
         self._mutex = native.new_reentrant_lock()
@@ -126,7 +125,7 @@ class Lines:
                 line.close()
 
     def _new_line_of_hub(self) -> Line:
-        line = Line(self._server, of_greenlets=True)
+        line = Line(self._new_link(), of_greenlets=True)
         with self._mutex:
             self._all = [*(each for each in self._all if each()), weakref.ref(line)]
         if self._closed:

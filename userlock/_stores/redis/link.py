@@ -21,6 +21,8 @@ from .faults import TooFewReplicas, TurnedAway, callers_own_error, detach
 from .server import Server
 from .wire import pack
 
+MOST_UNREAD = 16
+
 _ASKING = b"*1\r\n" + pack("ASKING")
 
 
@@ -33,7 +35,6 @@ class Link:
         self.started_by: float | None = None  # that process is at least as old as this
         self._process = this_process()
         self._connection: Any = None
-        self._has_unread = self._knows_claim = False
         self._in_step = True  # every reply to what was sent has been read
         _links.add(self)
 
@@ -65,7 +66,6 @@ class Link:
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
-        self._has_unread = self._knows_claim = False
         if connection is not None:
             connection.disconnect()
 
@@ -97,9 +97,6 @@ class Link:
         connection, server = self._connection or self.connected(), self.server
         if self._process.pid != getpid():
             self._refuse_if_inherited()
-        if not calls[0].needs_reply and len(calls) == 1 and not self._has_unread:
-            self._post(connection, calls[0])
-            return []
         payload: list[bytes] = []
         for call in calls:
             if call.unanswered:
@@ -110,9 +107,6 @@ class Link:
             payload += (_ASKING if call.asking else b"", call.start, call.arguments)
         connection.send_packed_command((b"".join(payload),), False)
 
-        if self._has_unread:
-            self._knows_claim = isinstance(_read(connection, being_handled), int)
-            self._has_unread = False
         again, promised, is_demoted = [], [], False
         for call in calls:
             if call.asking:
@@ -142,14 +136,6 @@ class Link:
             self.close()  # the name may lead to the new primary by now
         return again
 
-    def _post(self, connection: Any, call: Call) -> None:
-        """Send a claim, whose reply the next round trip drops."""
-        if not self._knows_claim:  # nobody would hear a NOSCRIPT
-            call.send_source()
-        connection.send_packed_command((call.start + call.arguments,), False)
-        self._has_unread = True
-        call.finish(None, self.server)
-
     def _wait_for_replicas(
         self, connection: Any, being_handled: BaseException | None
     ) -> exceptions.RedisError | None:
@@ -167,6 +153,31 @@ class Link:
         # Greenlets run on in a forked child, and would resend their parent's commands.
         if self._process.pid != getpid():
             raise LockUsageError("the process forked during this call, which stays the parent's")
+
+
+class ClaimLink(Link):
+    """Sends claims and waits for no reply. Should one be lost, the first renewal stands in."""
+
+    _unread = 0
+    _knows_script = False
+
+    def close(self) -> None:
+        self._unread, self._knows_script = 0, False
+        super().close()
+
+    def _round_trip(self, calls: Sequence[Call], being_handled: BaseException | None) -> list[Call]:
+        connection = self.connected()
+        self._refuse_if_inherited()
+        if self._unread >= MOST_UNREAD:
+            replies = [_read(connection, being_handled) for _ in range(self._unread)]
+            self._unread, self._knows_script = 0, isinstance(replies[-1], int)
+        if not self._knows_script:  # nobody would hear a NOSCRIPT in time
+            calls[0].send_source()
+        connection.send_packed_command([call.start + call.arguments for call in calls], False)
+        self._unread, self._knows_script = self._unread + len(calls), True
+        for call in calls:
+            call.finish(None, self.server)
+        return []
 
 
 def _read(connection: Any, being_handled: BaseException | None) -> Any:

@@ -1,11 +1,13 @@
 """One server as its callers share it: their lines, behind its breaker."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ..base import OnBreaker
 from .breaker import Breaker
-from .calls import Call
+from .calls import Call, Claim
 from .line import Lines
+from .link import ClaimLink, Link
 from .server import Server
 
 
@@ -13,7 +15,9 @@ class Node:
     def __init__(self, server: Server, on_breaker: OnBreaker) -> None:
         self.server = server
         self.breaker = Breaker(server, on_breaker)
-        self._lines = Lines(server)
+        self._lines = Lines(partial(Link, server))
+        # Apart, or a claim would wait for the reply to the release that it follows.
+        self._claims = Lines(partial(ClaimLink, server))
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
@@ -24,6 +28,11 @@ class Node:
             self._lines.for_caller().exchange(calls)
             if breaker.failures or type(calls[0].reply) is not int:  # an acquire comes alone
                 breaker.record(calls)
+
+    def post(self, claim: Claim) -> bool:
+        """Whether it was sent."""
+        self._claims.for_caller().exchange([claim])
+        return claim.reply is None
 
     def primaries(self) -> list[Server]:
         return [self.server]
@@ -37,3 +46,4 @@ class Node:
     def close(self, *, wait: bool = True) -> None:
         self.breaker.close(wait=wait)
         self._lines.close()
+        self._claims.close()

@@ -1,13 +1,16 @@
 """The names and entries of stored format 1. `lua/common.lua` has the rest of it."""
 
 import json
+import re
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from ..._scope import Scope
-from ..base import Contender, hostname
+from ..base import Contender, hostname, waiting
 
 FOREIGN = Contender(id="foreign", label="foreign", host=None, pid=None, age=None, foreign=True)
+
+_WAKE_UP = re.compile(rb"([\w-]+) (\d+) (\d+)")
 
 
 def keys_of(key: str, token: str) -> tuple[str, ...]:
@@ -42,3 +45,10 @@ def contender_from(entry: bytes, age_ms: int, left_ms: int | None = None) -> Con
         resources=frozenset(map(unquote, names)) or None,
         shared=mode == "s",
     )
+
+
+def pass_on(wake_up: bytes) -> None:
+    """Wake the request whose turn has come, if it still waits."""
+    if (news := _WAKE_UP.match(wake_up)) and (request := waiting.get().get(news[1].decode())):
+        request.offer = int(news[2]), int(news[3])
+        request.wake()

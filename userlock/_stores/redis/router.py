@@ -6,7 +6,7 @@ from time import monotonic
 from redis import exceptions
 
 from ..base import OnBreaker
-from .calls import Call, Release
+from .calls import Call, Claim, Release
 from .faults import fault_from, is_outage
 from .node import Node
 from .scout import Scout
@@ -38,6 +38,10 @@ class Router:
             trips = [(call, onward) for call, _ in trips if (onward := self._onward(call))]
             if not trips:
                 break
+
+    def post(self, claim: Claim) -> bool:
+        address = self._scout.owner_of(claim.key)
+        return address is not None and self._node_at(address).post(claim)
 
     def primaries(self) -> list[Server]:
         self._scout.look()
@@ -97,7 +101,7 @@ class Router:
             # Until a slot has moved, Redis serves only scripts whose keys are all on one side.
             if call.narrow_to_one_key():
                 return call.server.address
-            call.asking, call.needs_reply = call.has_one_key(), True
+            call.asking = call.has_one_key()
             return address if call.asking else None
         if isinstance(reply, exceptions.TryAgainError) and call.narrow_to_one_key():
             return call.server.address

@@ -1,5 +1,6 @@
 """The store on one server, a Sentinel service or a cluster."""
 
+import time
 from collections.abc import Sequence
 from time import monotonic
 
@@ -42,11 +43,8 @@ class RedisStore:
         if not is_present or left < SHORTEST_RESERVATION:
             return None
         request.fence, request.place = fence, None
-        call = Claim(request, request.lease)
-        self._servers.exchange([call])
-        if call.reply is None:
-            return min(left, request.lease)
-        return request.lease if call.result() else None
+        was_sent = self._servers.post(Claim(request))
+        return min(left, request.lease) if was_sent else None
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         calls = [Renew(request, seconds) for request, seconds in leases]
@@ -57,7 +55,10 @@ class RedisStore:
         if len(requests) == 1:  # as at the end of nearly every block
             call = Release(requests[0])
             self._servers.exchange([call])
-            return [call.result()]
+            found = call.result()
+            if type(call.reply) is list:
+                time.sleep(0)  # the next holder is in this process, and others wait for it
+            return [found]
         calls = [Release(request) for request in requests]
         self._servers.exchange(calls)
         return [call.result() for call in calls]

@@ -1,24 +1,21 @@
 """One subscription that wakes all of a process's waiters. Losing it costs latency only."""
 
-import re
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from redis import RedisError
+from redis import RedisError, exceptions
 
 from ..._runtime.process import this_process
 from ..._runtime.worker import LINGER, Worker
-from ..base import waiting, wake_all
+from ..base import wake_all
 from .link import Link
-from .record import channel_of
+from .record import channel_of, pass_on
 from .server import Server
 
 READ_SLICE = 0.05  # how soon the thread notices close()
 RECONNECT_PAUSE = 0.5
 HEARTBEAT = 2.0
-
-_WAKE_UP = re.compile(rb"([\w-]+) (\d+) (\d+)")
 
 
 class Wakeups:
@@ -59,6 +56,7 @@ class Wakeups:
             if now >= self._next_subscribe:
                 # Subscribing again is the heartbeat: a dead connection looks like a quiet one.
                 link.connected().send_command("SUBSCRIBE", channel_of(this_process().name))
+                link.connected()._sock.settimeout(READ_SLICE)  # can_read() would cost three calls
                 self._confirm_by = monotonic() + link.server.timeout
                 self._next_subscribe = self._confirm_by + HEARTBEAT
             elif not self._subscribed and self._confirm_by is None:
@@ -73,17 +71,17 @@ class Wakeups:
         return now
 
     def _read(self, connection: Any) -> None:
-        if not connection.can_read(READ_SLICE):
+        try:
+            kind, _, message = connection.read_response(disconnect_on_error=False)
+        except exceptions.TimeoutError:  # the parser keeps what it has of a message
             if self._confirm_by is not None and monotonic() > self._confirm_by:
-                raise RedisError("the subscription was not confirmed")
+                raise RedisError("the subscription was not confirmed") from None
             return
-        kind, _, message = connection.read_response()
         if kind == b"subscribe":
             self._confirm_by = None
             self._set_subscribed(True)
-        elif (news := _WAKE_UP.match(message)) and (request := waiting.get().get(news[1].decode())):
-            request.offer = int(news[2]), int(news[3])
-            request.wake()
+        else:
+            pass_on(message)
 
     def _hang_up(self) -> None:
         link, self._link = self._link, None

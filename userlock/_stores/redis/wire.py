@@ -13,6 +13,12 @@ def pack(*words: bytes | str | int) -> bytes:
     return b"".join([b"$%d\r\n%b\r\n" % (len(text), text) for text in texts])
 
 
+def number(value: int) -> bytes:
+    """`pack(value)`."""
+    digits = b"%d" % value
+    return b"$%d\r\n%b\r\n" % (len(digits), digits)
+
+
 def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     """The start of a call with so many words after the script."""
     call = pack("EVAL", script.source) if with_source else pack("EVALSHA", script.sha)

@@ -51,7 +51,12 @@ lease_ms, place_ms, ticket = tonumber(lease_ms), tonumber(place_ms), tonumber(ti
 if redis.call('EXISTS', tombstone) == 1 then return {'left', '0', 'elsewhere', 0, now_us} end
 
 local holders = read_holders()
-drop_silent_waiters()
+
+local before_now = '(' .. digits(now)
+for _, silent in ipairs(redis.call('ZRANGEBYSCORE', alive, '-inf', before_now)) do
+  redis.call('ZREM', queue, silent)
+end
+redis.call('ZREMRANGEBYSCORE', alive, '-inf', before_now)
 
 -- Everybody queues, if only for the length of this script, so that one rule decides.
 local newcomer = false

@@ -40,8 +40,13 @@ local function last_expiry(holders)
   return last
 end
 
-local function write_holders(holders)
-  if #holders == 0 then return redis.call('DEL', key) end
+-- Returns the wake-ups for `process`, if one is given, and publishes those for any other.
+local function write_holders(holders, process)
+  local for_caller = {}
+  if #holders == 0 then
+    redis.call('DEL', key)
+    return for_caller
+  end
   local lines = {HEADER}
   for i, holder in ipairs(holders) do
     lines[i + 1] = string.format('%s %d %s %s %s\n',
@@ -52,12 +57,17 @@ local function write_holders(holders)
   -- Only now: a waiter may enter on this word alone.
   for _, holder in ipairs(holders) do
     if holder.is_asleep then
-      local token, process = string.match(holder.entry, '^(([^%s-]+)%S*)')
-      -- pcall: an ACL without channels must not abort the script after its writes.
-      redis.pcall('PUBLISH', 'userlock:wake:' .. process,
-        string.format('%s %s %d', token, holder.fence, holder.expires))
+      local token, its_process = string.match(holder.entry, '^(([^%s-]+)%S*)')
+      local wake_up = string.format('%s %s %d', token, holder.fence, holder.expires)
+      if its_process == process then
+        for_caller[#for_caller + 1] = wake_up
+      else
+        -- pcall: an ACL without channels must not abort the script after its writes.
+        redis.pcall('PUBLISH', 'userlock:wake:' .. its_process, wake_up)
+      end
     end
   end
+  return for_caller
 end
 
 -- Claims a reservation, or renews a lease.
@@ -96,18 +106,10 @@ local function new_reservation(expires, entry)
 end
 
 -- Out of memory, Redis lets a script go on if its first write can only free memory. Whatever
--- must work then (queueing, handing over, releasing) starts with one of these two.
+-- must work then (queueing, handing over, releasing) starts with such a write.
 local function leave_queue(entry)
   redis.call('ZREM', queue, entry)
   redis.call('ZREM', alive, entry)
-end
-
-local function drop_silent_waiters()
-  local before_now = '(' .. digits(now)
-  for _, entry in ipairs(redis.call('ZRANGEBYSCORE', alive, '-inf', before_now)) do
-    redis.call('ZREM', queue, entry)
-  end
-  redis.call('ZREMRANGEBYSCORE', alive, '-inf', before_now)
 end
 
 -- `taken` maps a resource to the strongest mode ('x' or 's') that anyone ahead wants it in.
@@ -141,8 +143,8 @@ local function reserve_for_waiters(holders, asking)
     local entry = redis.call('ZRANGE', queue, digits(rank), digits(rank))[1]
     if not entry then break end
     local expires = tonumber(redis.call('ZSCORE', alive, entry))
-    if not expires then
-      leave_queue(entry)  -- `alive` was evicted; a living waiter rejoins with its ticket
+    if not expires or expires < now then
+      leave_queue(entry)  -- if it lives after all, it rejoins with its ticket
     elseif take(taken, entry) then
       rank = rank + 1
     else

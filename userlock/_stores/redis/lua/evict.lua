@@ -8,7 +8,7 @@ local token = ARGV[1]
 local holders = read_holders() or {}
 for index, holder in ipairs(holders) do
   if string.match(holder.entry, '^%S+') == token then
-    drop_silent_waiters()
+    leave_queue(holder.entry)  -- for a Redis that is out of memory
     table.remove(holders, index)
     reserve_for_waiters(holders)
     write_holders(holders)

@@ -1,25 +1,29 @@
--- Gives up a lock, a reservation or a place, and hands over. Returns 1 if the grant was there.
+-- Gives up a lock, a reservation or a place, and hands over. Returns 1 if the grant was there, or
+-- else 0. If waiters in the caller's process are next, it returns {that, their wake-ups}.
 local key, queue, alive, last_fence, tombstone = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local entry = ARGV[1]
 local fence = ARGV[2]
 local tombstone_ms = ARGV[3]  -- 0: no acquire of this token can still arrive
 
+local value = redis.pcall('GET', key)
+local is_alone = type(value) == 'string'
+  and string.match(value, '^userlock/1\nheld %d+ %d+ (.*)') == fence .. ' ' .. entry .. '\n'
 -- Nearly always, it is the only holder and nobody waits.
-if queue and tombstone_ms == '0' and redis.call('EXISTS', queue) == 0 then
-  local value = redis.pcall('GET', key)
-  if type(value) == 'string'
-      and string.match(value, '^userlock/1\nheld %d+ %d+ (.*)') == fence .. ' ' .. entry .. '\n' then
-    return redis.call('DEL', key)
-  end
+if is_alone and queue and tombstone_ms == '0' and redis.call('EXISTS', queue) == 0 then
+  return redis.call('DEL', key)
 end
 
 --[[ clock.lua ]]
 --[[ common.lua ]]
 
-local holders = read_holders()
-local mine, index = find_holder(holders, entry)
-local found = mine and mine.fence == fence and 1 or 0
-if mine then table.remove(holders, index) end
+local holders, mine, found = {}, true, 1
+if not is_alone then
+  local index
+  holders = read_holders()
+  mine, index = find_holder(holders, entry)
+  found = mine and mine.fence == fence and 1 or 0
+  if mine then table.remove(holders, index) end
+end
 
 -- Called with one key while a cluster moves the slot. The waiters look again by themselves.
 if not queue then
@@ -27,8 +31,11 @@ if not queue then
   return found
 end
 
-drop_silent_waiters()
-if not mine then leave_queue(entry) end
+-- For one that held, this only serves a Redis that is out of memory.
+if not mine or #holders > 0 or tombstone_ms ~= '0' then leave_queue(entry) end
 if tombstone_ms ~= '0' then redis.call('SET', tombstone, '1', 'PX', tombstone_ms) end
-if holders and (reserve_for_waiters(holders) or mine) then write_holders(holders) end
+if holders and (reserve_for_waiters(holders) or mine) then
+  local wake_ups = write_holders(holders, string.match(entry, '^[^-]+'))
+  if #wake_ups > 0 then return {found, wake_ups} end
+end
 return found
