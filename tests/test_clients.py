@@ -15,9 +15,9 @@ from userlock import Decision, LockUnavailable, LockUsageError
 from .support import KEY, USER, certificate_in, throughout, until, until_queued
 from .support.actors import Holder, Task, visit
 from .support.server import free_port
+from .test_docs import OPERATIONS
 
-GUIDE = Path(__file__).parent.parent / "docs" / "guide.md"
-(RIGHTS,) = re.findall(r"~GlobalUserLock:[^`]*", GUIDE.read_text())
+(RIGHTS,) = re.findall(r"~GlobalUserLock:[^`]*", OPERATIONS.read_text())
 
 
 def assert_works(locks):

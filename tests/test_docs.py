@@ -1,15 +1,18 @@
 """The manual's examples run, each page from top to bottom."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
-from userlock import UserLock
+import userlock
+from userlock import UserLock, adapter, pipeline, testing
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/frameworks runs this one
+FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/frameworks runs these two
+OPERATIONS = ROOT / "docs" / "operations.md"
 TESTING = ROOT / "docs" / "testing.md"  # and test_testing.py this one
 
 
@@ -22,7 +25,7 @@ def examples_in(page, url="memory://"):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if p not in (FRAMEWORKS, TESTING) and examples_in(p)],
+    [p for p in PAGES if p not in (FRAMEWORKS, OPERATIONS, TESTING) and examples_in(p)],
     ids=lambda page: page.name,
 )
 def test_examples(page, url):
@@ -44,3 +47,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+def test_every_public_name_is_in_the_reference():
+    text = (ROOT / "docs" / "reference.md").read_text()
+    names = [*userlock.__all__, *adapter.__all__, *pipeline.__all__, *testing.__all__]
+    for kind in (UserLock, userlock.Lease, adapter.Rule, adapter.Turn, pipeline.Pipeline):
+        names += [name for name in vars(kind) if not name.startswith("_")]
+    names += [*inspect.signature(UserLock).parameters, *userlock.EventKind]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []

@@ -10,7 +10,7 @@ from ..support import KEY, USER, as_another_process, is_free, throughout, until,
 from ..support.actors import Holder, Task, visit
 from ..support.fleets import ClusterFleet, cluster, role_of, until_replicated
 from ..support.proxy import Proxy
-from ..test_clients import assert_never_fails_open, assert_works
+from ..test_clients import RIGHTS, assert_never_fails_open, assert_works, url_with_rights
 
 
 @pytest.fixture
@@ -80,7 +80,10 @@ def test_one_sick_shard_trips_only_its_own_breaker_and_delays_no_renewal(start_f
 
 
 def test_a_slot_that_is_moving_keeps_its_holder_and_its_queue(fleet, connect):
-    locks = connect(fleet.url, on_unavailable=Decision.FAIL_OPEN, wait=30)
+    for server in fleet.servers:
+        url_with_rights(server, RIGHTS)
+    url = fleet.url.replace("//", "//shop:hunter2@")
+    locks = connect(url, on_unavailable=Decision.FAIL_OPEN, wait=30)
     with Holder(locks, lease=0.6) as holder:
         waiters = []
         for count in (1, 2):

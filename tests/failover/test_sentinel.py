@@ -1,5 +1,7 @@
 """Sentinel. The contract suite runs on it too, with `--store sentinel`."""
 
+import re
+
 import pytest
 import redis
 
@@ -16,6 +18,7 @@ from ..support.fleets import (
     until_replicated,
 )
 from ..test_clients import assert_never_fails_open, assert_works
+from ..test_docs import OPERATIONS
 
 
 @pytest.fixture
@@ -131,6 +134,12 @@ def test_sentinels_and_servers_have_passwords_of_their_own(fleet, connect):
     assert visit(connect(fleet.new_client(sentinel_kwargs={"password": "watch"}))).fence
     assert_never_fails_open(connect(f"{url}?sentinel_password=hunter2"), "password")
     assert "data" not in repr(connect(url))
+
+
+def test_the_documented_rights_on_a_sentinel_are_enough(fleet, connect):
+    (rights,) = re.findall(r"On a sentinel, the lock needs `(.*)`", OPERATIONS.read_text())
+    fleet.sentinels[0].client.execute_command("ACL", "SETUSER", "shop", "on", ">x", *rights.split())
+    assert visit(connect(f"{fleet.url}?sentinel_username=shop&sentinel_password=x")).fence
 
 
 def test_wrong_set_ups(shared_sentinel, connect):

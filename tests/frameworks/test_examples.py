@@ -1,4 +1,4 @@
-"""What is in examples/ runs, and so does the manual's page on frameworks."""
+"""What is in examples/ runs, and so do the manual's pages that need other libraries."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ..support import PATIENCE
-from ..test_docs import FRAMEWORKS, examples_in
+from ..test_docs import FRAMEWORKS, OPERATIONS, examples_in
 from .conftest import EXAMPLES, at_once, fetch
 
 GAME = EXAMPLES / "game"
@@ -57,10 +57,9 @@ def test_the_shops_sell_one_sword(gunicorn, shop):
     assert fetch(port, "GET", "/profile", token)[1].strip() == b'{"gold":0,"swords":1}'
 
 
-def test_the_manual(server, tmp_path):
+@pytest.mark.parametrize("page", [FRAMEWORKS, OPERATIONS], ids=lambda page: page.name)
+def test_the_manual(server, tmp_path, page):
     # In a process of its own, as Django can be configured only once.
-    script = "\n".join(
-        ["MIDDLEWARE, INSTALLED_APPS = [], []", *examples_in(FRAMEWORKS, server.url)]
-    )
+    script = "\n".join(["MIDDLEWARE, INSTALLED_APPS = [], []", *examples_in(page, server.url)])
     (tmp_path / "manual.py").write_text(script)
     subprocess.run([sys.executable, "manual.py"], cwd=tmp_path, check=True, timeout=PATIENCE)

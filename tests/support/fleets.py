@@ -230,4 +230,4 @@ def cut_replication(primary):
 
 
 def mend_replication(primary):
-    primary.client.execute_command("ACL", "SETUSER", "default", "+@all")
+    primary.client.execute_command("ACL", "SETUSER", "default", "+psync")  # SYNC sends no ACKs
