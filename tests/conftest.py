@@ -16,8 +16,8 @@ from .support.fleets import ClusterFleet, SentinelFleet
 from .support.proxy import Proxy
 from .support.server import RedisServer
 
-# These need the patch. `tox -e gevent` runs them.
-collect_ignore = [] if PATCHED else ["test_gevent.py"]
+# The command never runs under the patch, and test_gevent.py needs it.
+collect_ignore = ["cli"] if PATCHED else ["test_gevent.py"]
 
 _started = set()
 

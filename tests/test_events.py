@@ -160,6 +160,18 @@ def test_a_listener_that_is_stuck_on_a_loss_delays_no_renewal(url, connect, even
         unstuck.release()
 
 
+def test_a_listener_that_exits_in_the_background_silences_no_later_loss(url, connect, events):
+    def listener(event):
+        if event.kind == "lost":
+            events.append(event)
+            raise SystemExit
+
+    locks = connect(url, on_event=listener)
+    for count in (1, 2):
+        with locks.hold(USER, max_hold=0.02):
+            until(lambda count=count: len(events) == count)
+
+
 def test_the_lock_is_free_when_the_release_is_announced(locks, url, connect, events):
     visit(connect(url, on_event=lambda _: events.append(len(locks.inspect(USER).holders))))
     assert events == [1, 0]

@@ -82,6 +82,27 @@ def test_until_an_answer_comes_it_counts_on_its_reservation_alone(
         proxy.partitioned = False
 
 
+def test_once_its_claim_is_answered_it_counts_on_a_full_lease(own_server, connect):
+    locks = connect(own_server.url)
+    with held_by_other(locks, USER):
+        waiter = Holder(locks)
+        until_asleep(locks, own_server)
+    with waiter:
+        until(lambda: own_server.client.pttl(KEY) > 10_000)
+        own_server.freeze()
+        until(lambda: waiter.lease._hold.valid_until > time.monotonic() + 10, patience=2)
+        own_server.thaw()
+
+
+def test_a_release_that_is_sent_again_wakes_the_next_again(proxy, server, connect, no_keep_alives):
+    locks = connect(proxy.url, lease=600, wait=100)
+    with held_by_other(locks, USER):
+        waiter = Task(visit, locks)
+        until_asleep(locks, server)
+        proxy.drop_reply()
+    assert waiter.result().fence
+
+
 def test_the_first_renewal_stands_in_for_a_lost_claim(proxy, server, connect, elsewhere):
     locks = connect(proxy.url)
     with held_by_other(elsewhere, USER):

@@ -126,8 +126,7 @@ def test_what_the_caller_has_released_is_forgotten(locks):
     for number in range(1, 50):
         previous, held = held, locks.hold(("KR", number)).__enter__()
         previous.release()
-    holdings = _ownership._holdings.get()
-    assert (list(holdings.leases), holdings.outer) == ([held], None)
+    assert [list(each.leases) for each in _ownership._holdings.get()] == [[held]]
     held.release()
 
 

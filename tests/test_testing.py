@@ -45,7 +45,7 @@ def test_an_outage_reaches_newcomers_waiters_and_holders_and_then_ends(locks):
             assert visit(locks, ("US", 1), on_unavailable=Decision.FAIL_OPEN).degraded
             leaving.leave()
             until(lambda: holder.lease.lost)
-    assert visit(locks, OTHER).fence
+    assert visit(locks, OTHER, wait=0).fence
 
 
 def test_lose(locks):
@@ -56,12 +56,12 @@ def test_lose(locks):
         with pytest.raises(LockLost):
             lease.check()
         assert waiter.result().fence > lease.fence
-    with pytest.raises(LockUsageError, match="nothing to lose"):
-        lose(locks, USER)
+        with pytest.raises(LockUsageError, match="nothing to lose"):
+            lose(locks, USER)
 
 
 def test_a_queue_that_stays_short_fails(locks):
-    with pytest.raises(AssertionError, match="0 of 2 requests"):
+    with pytest.raises(AssertionError, match="fewer than 2 requests"):
         wait_until_queued(locks, USER, 2, timeout=0.01)
 
 
@@ -77,12 +77,24 @@ def test_two_calls_take_turns(locks):
     assert is_free(locks)
 
 
+def test_two_gifts_take_turns_for_either_user(locks):
+    gift = locks.guard(user=lambda: USER, also=lambda: [OTHER])(lambda: "given")
+    for user in (USER, OTHER):
+        assert assert_runs_in_turn(locks, user, gift) == ["given"] * 2
+
+
+def overrun(locks):
+    with locks.hold(USER, max_hold=0.01) as lease:
+        until(lambda: lease.lost)
+
+
 @pytest.mark.parametrize(
     ("handler", "error", "words"),
     [
         (lambda locks: None, AssertionError, "ran while another request held"),
         (lambda locks: visit(locks, OTHER), AssertionError, "ran while"),
         (lambda locks: visit(locks, shared=True), AssertionError, "side by side"),
+        (lambda locks: overrun(locks), AssertionError, "lost its lock"),
         (lambda locks: 1 / 0, ZeroDivisionError, "zero"),
         (lambda locks: visit(locks) and 1 / 0, ZeroDivisionError, "zero"),
     ],
@@ -101,3 +113,10 @@ def test_the_manuals_tests_pass_with_the_plugin(server, tmp_path, on_redis):
     assert "5 passed" in result.stdout, result.stdout + result.stderr
     prefixes = {key.split(b":")[1] for key in server.client.scan_iter()}
     assert len(prefixes) == 4 * on_redis  # one for each test but the outage
+
+
+def test_the_plugin_imports_nothing_before_a_suites_monkey_patch():
+    script = (
+        "import sys, pytest_userlock; sys.exit('userlock' in sys.modules or 'ssl' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

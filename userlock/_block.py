@@ -2,6 +2,7 @@
 
 from asyncio import _get_running_loop
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -92,52 +93,58 @@ class Block(Generic[T]):
         if _get_running_loop() is not None:
             refuse_asyncio_task()
         engine, owner, leases = self._engine(), caller(), self._leases
-        holdings = holdings_of(owner)
-        is_nested = bool(holdings.leases or holdings.outer)
-        keys = sorted(self._users)
+        mine = holdings_of(owner)
+        keys, holdings = sorted(self._users), mine[-1]
         if not keys:
-            leases[ANONYMOUS] = Lease(engine, engine.namespace, owner, holdings.leases, None)
+            lease = Lease(engine, engine.namespace, owner, holdings.leases, None)
+            leases[ANONYMOUS] = lease
+            holdings.leases[lease] = None
             if engine.reporter.listeners and not self._is_again:
                 engine.reporter.emit(Event(EventKind.ANONYMOUS, label=self._options.label))
-        elif is_nested:
+            return
+        greatest_before = ""
+        if holdings.leases or len(mine) > 1:
+            greatest_before = max([each.greatest_key for each in mine])
+        if keys[-1] > holdings.greatest_key:
+            holdings.greatest_key = keys[-1]
+        if greatest_before:
             # Re-entries first: they can't wait, and one that is refused should cost no round trip.
-            keys = [key for key in keys if not self._reenter(key, engine, owner, holdings)]
+            keys = [key for key in keys if not self._reenter(key, engine, owner, mine)]
         if keys:
-            self._take_new(keys, engine, owner, holdings, is_nested)
+            self._take_new(keys, engine, owner, holdings, greatest_before)
         if len(leases) > 1:
-            for lease in leases.values():
-                lease.check()  # one may have been lost during the wait for the next
             # Reversed, so that current() is the first user's lease: the giver's, not the taker's.
-            leases = {key: leases[key] for key in reversed([*self._users])}
-        for lease in leases.values():
-            holdings.leases[lease] = None
+            for key in reversed([*self._users]):
+                leases[key].check()  # it may have been lost during the wait for the next
+                holdings.leases[leases[key]] = holdings.leases.pop(leases[key], None)
 
     def _take_new(
-        self, keys: list[str], engine: Engine, owner: object, holdings: Holdings, is_nested: bool
+        self,
+        keys: list[str],
+        engine: Engine,
+        owner: object,
+        holdings: Holdings,
+        greatest_before: str,
     ) -> None:
         if not may_block():
             raise reentered()
         started, outage, listeners = monotonic(), None, engine.reporter.listeners
         for key in keys:
-            hold = Hold(
-                engine.process,
-                engine.address,
-                key,
-                self._users[key],
-                self._options,
-                engine.reporter,
-            )
-            lease = self._leases[key] = Lease(
-                engine, engine.namespace, owner, holdings.leases, hold
-            )
+            user = self._users[key]
+            hold = Hold(engine.process, engine.address, key, user, self._options, engine.reporter)
+            lease = Lease(engine, engine.namespace, owner, holdings.leases, hold)
+            self._leases[key] = lease
             hold.levels.add(lease)
+            holdings.leases[lease] = None  # already, as a hook or listener may take another
             wait = Wait(engine, hold, started, key is keys[-1] and not listeners)
-            if is_nested:
-                wait.may_queue = _order_check(key, holdings, engine.namespace)
+            if key <= greatest_before:
+                wait.may_queue = partial(_is_in_order, key, engine.namespace)
             outage = wait.run(outage)
+            if hold.ended:
+                raise hold.error(
+                    LockUsageError, "another thread ended this request during its wait"
+                )
             lease._waited = hold.waited = hold.began_at - started
-        if key > holdings.greatest_key:
-            holdings.greatest_key = key
         if listeners or len(keys) > 1:
             self._start_caps(keys, engine)
 
@@ -152,11 +159,11 @@ class Block(Generic[T]):
         else:
             _cap(engine, holds[:-1])
 
-    def _reenter(self, key: str, engine: Engine, owner: object, holdings: Holdings) -> bool:
+    def _reenter(self, key: str, engine: Engine, owner: object, mine: list[Holdings]) -> bool:
         # No generator here: an interrupt that lands in an abandoned one's clean-up is swallowed.
         running, outer = engine.table.running((engine.address, key)), None
         for level in [level for hold in running for level in hold.levels.copy()]:
-            if True in [level in each.leases for each in holdings.with_outer()]:
+            if True in [level in each.leases for each in mine]:
                 outer = level
         if not isinstance(outer, Lease) or (hold := outer._hold) is None:
             return False
@@ -168,9 +175,11 @@ class Block(Generic[T]):
                 f"{wanted}, which could deadlock; ask for all of it in the outer block",
             )
         outer.check()
-        lease = Lease(outer._engine, engine.namespace, owner, holdings.leases, hold)
+        lease = Lease(outer._engine, engine.namespace, owner, mine[-1].leases, hold)
         self._leases[key] = lease
-        return hold.add_level(lease)
+        if is_in := hold.add_level(lease):
+            mine[-1].leases[lease] = None
+        return is_in
 
     def _report_refusal(self, kind: EventKind, error: UserLockError) -> None:
         label, waited = self._options.label, error.waited or 0.0
@@ -178,14 +187,12 @@ class Block(Generic[T]):
         engine.reporter.emit(Event(kind, error.user, label, waited, cause=error))
 
 
-def _order_check(key: str, holdings: Holdings, namespace: str) -> Callable[[], bool] | None:
+def _is_in_order(key: str, namespace: str) -> bool:
     """Waiting only ever for a greater key, nobody can be part of a cycle.
 
-    Where that is not plain, every lease must be looked at, which is put off until `key` is busy.
+    This looks at every lease, so it is put off until `key` proves busy.
     """
-    if key > max([each.greatest_key for each in holdings.with_outer()]):
-        return None
-    return lambda: False not in [key > e._hold.request.key for e in owned(namespace) if e._hold]
+    return False not in [key > each._hold.request.key for each in owned(namespace) if each._hold]
 
 
 def _cap(engine: Engine, holds: Iterable[Hold], delay: float = 0.0) -> None:

@@ -75,8 +75,10 @@ class Engine:
         """For a test's outage: waiters and keepers go on with `store` at once."""
         self.store = store
         wake_all()
+
+    def catch_up(self) -> None:
         for keeper in self._keepers.copy().values():
-            keeper.retry_now()
+            keeper.catch_up()
 
     def close(self) -> None:
         self.closed = True

@@ -89,7 +89,9 @@ class Reporter:
         for listener in self.listeners:
             try:
                 listener(event)
-            except Exception:
+            except BaseException as error:
+                if may_block() and not isinstance(error, Exception):
+                    raise  # it may be the request's own interruption
                 log_sparingly("an on_event listener raised", exc_info=True)
 
     def _work_off(self) -> None:

@@ -60,9 +60,11 @@ class Keeper:
             self._handed_over.append(hold)
             self._worker.wake()
 
-    def retry_now(self) -> None:
+    def catch_up(self) -> None:
+        """Try now for what is owed, and wait for that."""
         self._next_release = 0.0
         self._worker.wake()
+        self._drain()
 
     def close(self) -> None:
         """Stop renewing, and try once more for what is owed."""
@@ -105,13 +107,19 @@ class Keeper:
         # Those that are nearly due go along, so that many leases need few round trips.
         due = [hold for hold in holds if hold.due <= now + hold.request.good_for / 20]
         for batch in _batches(sorted(due, key=lambda hold: hold.valid_until)):
-            self._renew([hold for hold in batch if self._is_renewable(hold)])
+            self._renew([hold for hold in batch if self._needs_renewal(hold)])
         return min((hold.due for hold in holds), default=None)
 
-    def _is_renewable(self, hold: Hold) -> bool:
+    def _needs_renewal(self, hold: Hold) -> bool:
         if hold.ended or self._report_if_lost(hold):
             hold.due = inf
             return False
+        claim, hold.request.claim = hold.request.claim, None
+        if claim is not None:
+            sent_at, has_succeeded = claim
+            if has_succeeded():
+                hold.extend(sent_at, hold.request.lease)
+                return False
         if hold.is_on_last_lease():
             hold.due = hold.valid_until
             return False

@@ -19,6 +19,7 @@ from ._errors import (
     WouldDeadlock,
 )
 from ._hold import Hold
+from ._log import log_sparingly
 from ._outage import Decision, Outage, decide
 from ._refusals import busy_error
 from ._stores.base import (
@@ -241,6 +242,8 @@ class Wait:
         return busy_error(kind, self._hold, self._holders, self._waited(), what, advice)
 
     def _unavailable(self, failure: StoreError) -> LockUnavailable:
+        if not isinstance(failure, StoreDown):  # which its breaker logs
+            log_sparingly("requests are refused: %s", failure)
         if isinstance(failure, Unconfirmed):
             # Only now, when no try follows: a late copy of this would free that try's grant.
             self._engine.store.release([self._hold.request])

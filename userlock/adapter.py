@@ -82,7 +82,8 @@ class Turn:
     """One request's lock, for a framework that takes it in one place and ends it in another.
 
     Make it where the request arrives. As a context manager it ends with its block, unless `cover`
-    has passed it on. A turn that is dropped ends too.
+    has passed it on. A turn that is dropped ends too. Until it is suspended or ended, a later turn
+    on its thread is part of the same request, and re-enters.
     """
 
     def __init__(self) -> None:

@@ -6,6 +6,7 @@ import pytest
 
 from userlock._cli import doctor
 
+from ..support.fleets import Fleet
 from ..test_clients import RIGHTS, url_with_rights
 
 
@@ -44,6 +45,7 @@ def test_eviction_is_a_danger_once_memory_is_capped(userlock, own_server, policy
         ("resetchannels", (0, {"wake-up": "warning"})),
         ("-publish", (0, {"wake-up": "warning"})),
         ("-info", (0, {"ACL": "warning"})),
+        ("-scan", (0, {"ACL": "warning"})),
         ("-evalsha", (1, {"hold": "danger"})),
         ("-zadd", (1, {"hold": "danger"})),
         ("-pexpireat", (1, {"hold": "danger"})),
@@ -52,6 +54,12 @@ def test_eviction_is_a_danger_once_memory_is_capped(userlock, own_server, policy
 )
 def test_missing_rights(userlock, own_server, denied, expected):
     assert troubles(userlock, url_with_rights(own_server, f"{RIGHTS} {denied}")) == expected
+
+
+def test_a_full_server_that_the_others_outvote(userlock, tmp_path):
+    with Fleet(tmp_path, 3) as fleet:
+        fleet.servers[0].client.config_set("maxmemory", 1)
+        assert troubles(userlock, fleet.url) == (1, {"memory": "danger"})
 
 
 def test_missing_replicas(userlock, server):

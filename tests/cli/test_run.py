@@ -10,7 +10,7 @@ import pytest
 
 from userlock.testing import held_by_other, lose, wait_until_queued
 
-from ..support import PATIENCE, USER, is_free, until
+from ..support import PATIENCE, USER, is_free, throughout, until
 from .test_demo import USERLOCK
 
 
@@ -56,7 +56,7 @@ def test_a_signal_is_passed_on(start, locks, trap, status):
 def test_a_loss_stops_the_command_and_all_that_it_started(start, locks):
     impatient = (
         "import sys; from userlock import _cli, _hold; _hold.RENEWALS_PER_LEASE = 150;"
-        "_cli.run.KILL_AFTER = 0.1; sys.exit(_cli.main())"
+        "_cli.child.KILL_AFTER = 0.1; sys.exit(_cli.main())"
     )
     script = "trap '' TERM; sleep 60 & echo ready; wait"
     process = start(script, sys.executable, "-c", impatient, stderr=subprocess.PIPE)
@@ -88,3 +88,27 @@ def test_the_command_can_prompt_on_a_terminal_and_outlives_ctrl_z(start, locks):
     assert process.wait(PATIENCE) == 5
     os.close(keyboard)
     os.close(terminal)
+
+
+def test_the_lock_is_kept_for_what_the_command_left_running(start, locks):
+    process = start("exec 9<&0; (read line <&9) & echo $$")
+    leader = int(process.stdout.readline())
+    until(lambda: subprocess.run(["ps", "-p", str(leader)], capture_output=True).returncode)
+    throughout(0.2, lambda: not is_free(locks))
+    process.communicate("\n", PATIENCE)
+    assert (process.returncode, is_free(locks)) == (0, True)
+
+
+def test_the_command_does_not_outlive_a_kill(start):
+    process = start("echo ready; sleep 60")
+    process.stdout.readline()
+    process.kill()
+    assert process.communicate(timeout=PATIENCE)[0] == ""  # `sleep` has the pipe open too
+
+
+def test_it_is_not_suspended_apart_from_the_command(start):
+    process = start("echo ready; read code; exit $code", process_group=0)
+    process.stdout.readline()
+    process.send_signal(signal.SIGTSTP)
+    process.communicate("4\n", PATIENCE)
+    assert process.returncode == 4

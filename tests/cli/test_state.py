@@ -86,11 +86,11 @@ def test_release_frees_that_holder_only_and_wakes_the_next(userlock, server, con
     monkeypatch.setattr("userlock._stores.base.PLACE", 600)
     monkeypatch.setattr("userlock._stores.base.KEEP_ALIVE", 600)
     locks = connect(server.url, lease=600, wait=100)
-    with Holder(locks, resources={"bag"}) as stuck, Holder(locks, resources={"mail"}) as bystander:
+    with Holder(locks, resources={"mail"}) as bystander, Holder(locks, resources={"bag"}) as stuck:
         waiter = Task(visit, locks, resources={"bag"})
         wait_until_queued(locks, USER)
         until(server.listeners)
-        command = ["release", "--holder", locks.inspect(USER).holders[0].id, "KR:1024"]
+        command = ["release", "--holder", locks.inspect(USER).holders[1].id, "KR:1024"]
         result = userlock(*command, "--url", server.url)
         assert (result.status, "may still be running" in result.err) == (0, True)
         assert waiter.result().fence
@@ -103,6 +103,12 @@ def test_another_services_lock_is_not_released(userlock, server):
     server.client.set(KEY, "theirs", px=60_000)
     assert userlock("release", "--holder", "foreign", "KR:1024", "--url", server.url).status == 1
     assert server.client.get(KEY) == b"theirs"
+
+
+def test_one_node_of_a_cluster_is_not_taken_for_all_of_it(userlock, shared_cluster):
+    for verb in ("list", "doctor"):
+        result = userlock(verb, "--url", shared_cluster.servers[0].url)
+        assert (result.status, "redis+cluster://" in result.err) == (1, True)
 
 
 def test_a_quorum_is_listed_with_a_minority_down(userlock, tmp_path, connect):
@@ -119,6 +125,8 @@ def test_a_quorum_is_listed_with_a_minority_down(userlock, tmp_path, connect):
     [
         ("status KR:1", 2, "USERLOCK_URL"),
         ("status 1024 --url URL", 2, "REGION:ID"),
+        ("status URL --url URL", 2, "REGION:ID"),
+        ("run GlobalUserLock:KR:1 --url URL -- true", 2, "that is a key"),
         ("status KR: --url URL", 2, "1 to 256"),
         ("status KR:1 URL", 2, "unrecognized"),
         ("release KR:1 --url URL", 2, "--holder"),

@@ -13,6 +13,7 @@ from userlock import (
     Quorum,
     UserLock,
 )
+from userlock._runtime import native
 from userlock._stores.redis import lua
 
 from ..support import KEY, OTHER, USER, is_free, throughout, until, until_queued
@@ -125,7 +126,8 @@ def test_a_split_vote_is_contention_and_is_given_back(nodes, quorum, connect, th
     with pytest.raises(LockTimeout):
         Task(visit, locks, wait=0.2).result()
     until(lambda: not nodes[0].client.exists(KEY))
-    waiter = Task(visit, locks)
+    waiter, given_back = Task(visit, locks), nodes[0].calls("del")
+    until(lambda: nodes[0].calls("del") > given_back + 2, patience=5)  # after each try
     nodes[1].client.delete(KEY)
     if third == "up":
         nodes[2].client.delete(KEY)
@@ -239,6 +241,25 @@ def test_a_server_that_was_busy_at_first_votes_later(nodes, quorum, connect):
     nodes[0].client.script_kill()
     nodes[1].stop()
     assert visit(locks, on_unavailable=Decision.RETRY).user
+
+
+def test_a_listener_that_is_stuck_on_a_breaker_holds_up_no_node(nodes, quorum, connect):
+    heard, unstuck = [], native.new_lock()
+    unstuck.acquire()
+
+    def listener(event):
+        if event.kind == "breaker_opened":
+            heard.append(event)
+            unstuck.acquire(timeout=60)
+
+    locks = connect(quorum, on_event=listener)
+    nodes[0].stop()
+    until(lambda: visit(locks) and heard)
+    nodes[0].start()
+    try:
+        until(lambda: visit(locks) and nodes[0].calls("del"))
+    finally:
+        unstuck.release()
 
 
 def test_a_given_quarantine_makes_no_exception(nodes, connect):

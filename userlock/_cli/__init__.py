@@ -22,7 +22,9 @@ from .state import list_locks, release_holder, show_status
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse quotes what it does not know, which may be a URL with its password.
-        complain(" ".join("URL" if "://" in word else word for word in message.split()))
+        complain(
+            " ".join("URL" if "://" in word or "@" in word else word for word in message.split())
+        )
         sys.exit(2)
 
 
@@ -33,6 +35,8 @@ def main() -> int:
     given, command = parser.parse_args(words[:split]), words[split + 1 :]
     if given.verb != "demo" and not given.url:
         parser.error("give --url, or set USERLOCK_URL")
+    if "user" in given and str(given.user).startswith(f"{given.prefix}:"):
+        parser.error("that is a key; leave out the prefix, as in KR:1024")
     if given.verb == "run" and not command:
         parser.error("the command comes after --, as in: userlock run KR:1024 -- ./repair.sh")
 
@@ -110,7 +114,7 @@ def _new_parser() -> _Parser:
 
 def _user(text: str) -> User:
     region, colon, id_text = text.partition(":")
-    if not colon:
+    if not colon or "://" in text:
         raise argparse.ArgumentTypeError(f"write REGION:ID, as in KR:1024, not {text!r}")
     try:
         return User(region, id_text)

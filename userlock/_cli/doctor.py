@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from redis import ResponseError
-
 from .._errors import LockUsageError, UserLockError
 from .._lock import UserLock
 from .._scope import Scope
@@ -17,14 +15,14 @@ from .._stores.quorum.store import QuorumStore
 from .._stores.redis.record import channel_of
 from .._stores.redis.server import Server
 from .output import print_json, print_table
-from .servers import ask, connection_to
+from .servers import ask, ask_if_allowed, connection_to
 
 OK, WARNING, DANGER = "ok", "warning", "danger"
 OLDEST_VERSION = (6, 2)
 SLOW_ROUND_TRIP = 0.01
 WAKE_UP_PATIENCE = 1.0
 ACL_FIX = "grant the rights under 'ACL' in docs/operations.md"
-REACH_FIX = "check the URL, and that the server is up and takes writes"
+REACH_FIX = "check the URL, and that the server is up, takes writes and has its replicas"
 
 
 class Finding(NamedTuple):
@@ -50,7 +48,8 @@ def run_doctor(locks: UserLock, *, as_json: bool) -> int:
         print_json({"ok": is_fit, "checks": [finding._asdict() for finding in findings]})
     else:
         rows = [
-            [f.level, f.check, f"{f.detail}. Fix: {f.fix}" if f.fix else f.detail] for f in findings
+            [f.level, f.check, f"{f.detail.rstrip('.')}. Fix: {f.fix}" if f.fix else f.detail]
+            for f in findings
         ]
         print_table("RESULT CHECK DETAIL", rows)
     return 0 if is_fit else 1
@@ -60,7 +59,7 @@ def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
     try:
         with connection_to(server) as connection:
             times = [_timed_round_trip(connection) for _ in range(21)]
-            about = _info(connection)
+            about, can_scan = _info(connection), ask_if_allowed(connection, "SCAN", 0)
     except (StoreError, LockUsageError) as error:
         # A quorum lives with a minority down, and the hold shows whether it is one.
         yield Finding(WARNING if is_quorum else DANGER, "connection", str(error), REACH_FIX)
@@ -72,6 +71,10 @@ def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
     yield _finding(
         WARNING if is_slow else OK, "latency", detail, "move Redis closer, or relieve it"
     )
+    if not can_scan:
+        yield Finding(
+            WARNING, "ACL", f"{server.place} refuses SCAN, which `list` needs", "allow +scan"
+        )
     if "redis_version" not in about:
         detail = f"{server.place} refuses INFO, so its version and eviction policy are unknown"
         yield Finding(WARNING, "ACL", detail, "allow +info")
@@ -83,6 +86,9 @@ def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
     detail = f"{server.place} runs {name}"
     yield _finding(DANGER if is_old else OK, "version", detail, "upgrade to 6.2 or later")
     yield _check_eviction(server, about)
+    # The one hold below reaches a single shard, and a quorum would outvote this server.
+    if 0 < int(about.get("maxmemory", 0)) <= int(about.get("used_memory", 0)):
+        yield Finding(DANGER, "memory", f"{server.place} is full", "raise maxmemory, or free some")
 
 
 def _check_eviction(server: Server, about: dict[str, str]) -> Finding:
@@ -152,17 +158,10 @@ def _finding(level: str, check: str, detail: str, fix: str) -> Finding:
 
 def _timed_round_trip(connection: Any) -> float:
     started = time.perf_counter()
-    _reply_or_nothing(connection, "TIME")
+    ask_if_allowed(connection, "TIME")
     return time.perf_counter() - started
 
 
 def _info(connection: Any) -> dict[str, str]:
-    text = b"".join(_reply_or_nothing(connection, "INFO", part) for part in ("server", "memory"))
+    text = b"".join(ask_if_allowed(connection, "INFO", part) for part in ("server", "memory"))
     return dict(re.findall(r"^(\w+):(.*)\r$", text.decode(errors="replace"), re.MULTILINE))
-
-
-def _reply_or_nothing(connection: Any, *command: str) -> Any:
-    try:
-        return ask(connection, *command)
-    except ResponseError:
-        return b""

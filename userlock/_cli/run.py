@@ -2,96 +2,41 @@
 
 import os
 import signal
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
+from .._hold import EXPIRED
 from .._lease import Lease
 from .._lock import UserLock
 from .._user import MAX_NAME_LENGTH, User
+from . import child
 from .output import complain
-
-PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
-KILL_AFTER = 2.0
-PACE = 0.02
-STDIN = 0
 
 
 def run_command(locks: UserLock, user: User, command: list[str], wait: float) -> int:
     """Returns the command's exit status, in the way of a shell."""
     label = f"userlock run {Path(command[0]).name}"[:MAX_NAME_LENGTH]
-    with locks.hold(user, wait=wait, max_hold=None, label=label) as lease, _caught() as signals:
+    with locks.hold(user, wait=wait, max_hold=None, label=label) as lease, ExitStack() as stack:
         environment = {**os.environ, "USERLOCK_FENCE": str(lease.fence or "")}
         try:
-            # In a group of its own, so that whatever it starts can be stopped with it.
-            child = subprocess.Popen(command, env=environment, process_group=0)
+            running = stack.enter_context(child.started(command, environment))
         except OSError as error:
             complain(f"could not run {command[0]!r}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
-        with _terminal_lent_to(child.pid):
-            _supervise(child, lease, signals)
+        status = running.wait(while_=lambda: _will_last(lease))
     lease.check()
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+    if status == -signal.SIGINT:  # a shell stops its loop only for a command that dies of it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return status if status >= 0 else 128 - status
 
 
-def _supervise(child: subprocess.Popen[bytes], lease: Lease, signals: list[int]) -> None:
-    while child.poll() is None and not lease.lost:
-        while signals:
-            _signal_group(child, signals.pop(0))
-        time.sleep(PACE)
-    if lease.lost:
-        _signal_group(child, signal.SIGTERM)
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(KILL_AFTER)
-        _signal_group(child, signal.SIGKILL)
-        child.wait()
-
-
-def _signal_group(child: subprocess.Popen[bytes], number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, number)
-        os.killpg(child.pid, signal.SIGCONT)  # a stopped process would not act on it
-
-
-@contextmanager
-def _caught() -> Iterator[list[int]]:
-    """Collects the signals to pass on. One that is ignored, as under nohup, stays so."""
-    caught: list[int] = []
-    numbers = [
-        n for name in PASSED_ON if signal.getsignal(n := signal.Signals[name]) != signal.SIG_IGN
-    ]
-    before = [signal.signal(n, lambda number, _: caught.append(number)) for n in numbers]
-    try:
-        yield caught
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
-
-
-@contextmanager
-def _terminal_lent_to(group: int) -> Iterator[None]:
-    """So that the command can prompt. Ctrl-Z is undone: it would keep the user locked out."""
-
-    def resume(*_: object) -> None:
-        with suppress(OSError):
-            os.killpg(group, signal.SIGCONT)
-
-    try:
-        has_terminal = os.tcgetpgrp(STDIN) == os.getpgrp()
-    except OSError:
-        has_terminal = False
-    if has_terminal:
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or taking it back would stop us
-        signal.signal(signal.SIGCHLD, resume)
-        with suppress(OSError):  # it may have ended already
-            os.tcsetpgrp(STDIN, group)
-        resume()
-    try:
-        yield
-    finally:
-        if has_terminal:
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            with suppress(OSError):  # the terminal may have hung up
-                os.tcsetpgrp(STDIN, os.getpgrp())
+def _will_last(lease: Lease) -> bool:
+    """Whether there would be time to stop the command before another request can enter."""
+    hold, now = lease._hold, time.monotonic()
+    assert hold is not None
+    # At first, one that was woken counts on less.
+    if hold.began_at + child.KILL_AFTER < now and hold.valid_until < now + child.KILL_AFTER:
+        hold.lose(EXPIRED)
+    return not lease.lost

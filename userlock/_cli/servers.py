@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from redis import RedisError
+from redis import RedisError, ResponseError
+from redis.exceptions import MovedError
 
 from .._stores.redis.faults import fault_from
 from .._stores.redis.link import Link
@@ -15,7 +16,13 @@ from .._stores.redis.server import Server
 def connection_to(server: Server) -> Iterator[Any]:
     try:
         with closing(Link(server)) as link:
-            yield link.connected()
+            connection = link.connected()
+            # Such a node would answer for its own keys alone.
+            if not server.is_routed and b"cluster_enabled:1" in ask_if_allowed(
+                connection, "INFO", "cluster"
+            ):
+                raise MovedError(f"0 {server.place}")
+            yield connection
     except RedisError as error:
         raise fault_from(error, server) from error
 
@@ -23,3 +30,10 @@ def connection_to(server: Server) -> Iterator[Any]:
 def ask(connection: Any, *command: object) -> Any:
     connection.send_command(*command)
     return connection.read_response()
+
+
+def ask_if_allowed(connection: Any, *command: object) -> Any:
+    try:
+        return ask(connection, *command)
+    except ResponseError:
+        return b""

@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 from urllib.parse import unquote
 
-from .._errors import LockUsageError
+from .._errors import LockUnavailable, LockUsageError
 from .._lock import UserLock
 from .._stores.base import Contender, Inspection, StoreError
 from .._stores.quorum.store import QuorumStore
@@ -33,24 +33,29 @@ def show_status(locks: UserLock, user: User, *, as_json: bool) -> int:
 
 
 def list_locks(locks: UserLock, *, as_json: bool, watch: bool) -> int:
+    if not watch:
+        return _list_once(locks, as_json=as_json)
     while True:
-        users, is_complete = _locked_users(locks)
-        states = [(user, state) for user in users if (state := locks.inspect(user)).holders]
-        states.sort(key=lambda each: (-len(each[1].waiters), -(each[1].holders[0].age or 0)))
-        if watch and not as_json and sys.stdout.isatty():
-            print(CLEAR_SCREEN, end="")
-        if as_json:
-            print_json([_record(locks, user, state) for user, state in states])
-        elif states:
-            rows = [
-                [u, len(s.waiters), len(s.holders), *_row("", s.holders[0])[2:]] for u, s in states
-            ]
-            print_table("USER WAITERS HOLDERS LABEL SCOPE HOST PID AGE LEFT", rows)
-        else:
-            print("no lock is held", flush=True)
-        if not watch:
-            return 0 if is_complete else 1
+        try:
+            _list_once(locks, as_json=as_json, clear=not as_json and sys.stdout.isatty())
+        except (StoreError, LockUnavailable) as error:
+            complain(str(error))
         time.sleep(WATCH_INTERVAL)
+
+
+def _list_once(locks: UserLock, *, as_json: bool, clear: bool = False) -> int:
+    users, is_complete = _locked_users(locks)
+    states = [(user, state) for user in users if (state := locks.inspect(user)).holders]
+    states.sort(key=lambda each: (-len(each[1].waiters), -(each[1].holders[0].age or 0)))
+    print(CLEAR_SCREEN * clear, end="")
+    if as_json:
+        print_json([_record(locks, user, state) for user, state in states])
+    elif states:
+        rows = [[u, len(s.waiters), len(s.holders), *_row("", s.holders[0])[2:]] for u, s in states]
+        print_table("USER WAITERS HOLDERS LABEL SCOPE HOST PID AGE LEFT", rows)
+    else:
+        print("no lock is held", flush=True)
+    return 0 if is_complete else 1
 
 
 def release_holder(locks: UserLock, user: User, holder_id: str, *, as_json: bool) -> int:

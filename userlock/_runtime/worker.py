@@ -92,7 +92,7 @@ class Worker:
     def _step_safely(self) -> float | None:
         try:
             return self._step()
-        except Exception:
+        except BaseException:  # a log handler may raise anything, and this thread must go on
             log.exception("userlock's background work failed, and will be tried again")
             return None if self._stopping else monotonic() + 1
 

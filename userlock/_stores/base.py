@@ -30,7 +30,7 @@ class Request:
     """One try for one key, from its first command to its release."""
 
     __slots__ = (
-        "_bell", "_is_woken", "fence", "good_for", "in_doubt", "key", "label", "lease",
+        "_bell", "_is_woken", "claim", "fence", "good_for", "in_doubt", "key", "label", "lease",
         "max_waiters", "offer", "parts", "place", "process", "scope", "shard", "standing", "ticket",
         "token",
     )  # fmt: skip
@@ -62,6 +62,7 @@ class Request:
         self.in_doubt = False  # an acquire went unanswered, and may yet run
         self.place: tuple[float, int] | None = None  # when last kept: by our clock, and server µs
         self.offer: tuple[int, int] | None = None  # a wake-up's fence, and its end in server ms
+        self.claim: tuple[float, Callable[[], bool]] | None = None  # when sent; has it succeeded?
         self.good_for = lease  # the longest that one grant or renewal may be counted on
         self.shard = ""  # requests with different shards can fail apart from each other
         self.parts: Any = None  # whatever else the store has worked out for it

@@ -133,7 +133,7 @@ class Claim(Call):
     start = opening(script, words)
 
     def __init__(self, request: Request) -> None:
-        self.key = request.key
+        self.key, self.shard = request.key, request.shard
         self.arguments = request.parts + number(request.fence) + number(milliseconds(request.lease))
 
 

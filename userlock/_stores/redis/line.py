@@ -73,6 +73,11 @@ class Line:
             if not self._callers:
                 self._link.close()
 
+    def collect(self) -> None:
+        with self._mutex:
+            if not self._callers:
+                self._link.collect()
+
     def _wait_to_lead(self, caller: _Caller, bell: Bell) -> list[Call] | None:
         """Returns everybody's open calls, or None if a head has served this caller."""
         while True:

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil
@@ -50,6 +51,9 @@ class Link:
         for call in calls:
             if not call.done:
                 call.finish(failure, self.server)
+
+    def collect(self) -> None:
+        """Every reply has been read."""
 
     def connected(self) -> Any:
         """The open redis-py connection."""
@@ -158,26 +162,43 @@ class Link:
 class ClaimLink(Link):
     """Sends claims and waits for no reply. Should one be lost, the first renewal stands in."""
 
-    _unread = 0
-    _knows_script = False
+    def __init__(self, server: Server) -> None:
+        self._unread: deque[Call] = deque()
+        self._knows_script = False
+        super().__init__(server)
+
+    def collect(self) -> None:
+        """Read the replies that have come. It does not block, so any thread may call it."""
+        if self._in_step and self._connection is not None:
+            self._in_step = False
+            with suppress(exceptions.RedisError):
+                while self._unread and self._connection.can_read(0):
+                    self._read_oldest(None)
+                self._in_step = True
 
     def close(self) -> None:
-        self._unread, self._knows_script = 0, False
+        self._unread, self._knows_script = deque(), False
         super().close()
 
     def _round_trip(self, calls: Sequence[Call], being_handled: BaseException | None) -> list[Call]:
         connection = self.connected()
         self._refuse_if_inherited()
-        if self._unread >= MOST_UNREAD:
-            replies = [_read(connection, being_handled) for _ in range(self._unread)]
-            self._unread, self._knows_script = 0, isinstance(replies[-1], int)
+        if len(self._unread) >= MOST_UNREAD:
+            while self._unread:
+                self._read_oldest(being_handled)
         if not self._knows_script:  # nobody would hear a NOSCRIPT in time
             calls[0].send_source()
         connection.send_packed_command([call.start + call.arguments for call in calls], False)
-        self._unread, self._knows_script = self._unread + len(calls), True
+        self._unread += calls
+        self._knows_script = True
         for call in calls:
             call.finish(None, self.server)
         return []
+
+    def _read_oldest(self, being_handled: BaseException | None) -> None:
+        call = self._unread.popleft()
+        call.reply = _read(self._connection, being_handled)
+        self._knows_script = isinstance(call.reply, int)
 
 
 def _read(connection: Any, being_handled: BaseException | None) -> Any:

@@ -1,6 +1,6 @@
 """One server as its callers share it: their lines, behind its breaker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..base import OnBreaker
@@ -29,10 +29,16 @@ class Node:
             if breaker.failures or type(calls[0].reply) is not int:  # an acquire comes alone
                 breaker.record(calls)
 
-    def post(self, claim: Claim) -> bool:
-        """Whether it was sent."""
-        self._claims.for_caller().exchange([claim])
-        return claim.reply is None
+    def post(self, claim: Claim) -> Callable[[], bool] | None:
+        """If the claim was sent, returns a way to learn whether it has succeeded."""
+        line = self._claims.for_caller()
+        line.exchange([claim])
+
+        def has_succeeded() -> bool:
+            line.collect()
+            return bool(claim.reply == 1)
+
+        return None if isinstance(claim.reply, Exception) else has_succeeded
 
     def primaries(self) -> list[Server]:
         return [self.server]

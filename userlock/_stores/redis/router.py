@@ -1,6 +1,6 @@
 """Takes each call to the primary that has its key, through failovers and slot migrations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from redis import exceptions
@@ -39,9 +39,11 @@ class Router:
             if not trips:
                 break
 
-    def post(self, claim: Claim) -> bool:
+    def post(self, claim: Claim) -> Callable[[], bool] | None:
         address = self._scout.owner_of(claim.key)
-        return address is not None and self._node_at(address).post(claim)
+        node = self._nodes.get(address) if address else None
+        # The offer may be that of a primary which has been replaced since.
+        return node.post(claim) if node and node.server.place == claim.shard else None
 
     def primaries(self) -> list[Server]:
         self._scout.look()

@@ -43,8 +43,10 @@ class RedisStore:
         if not is_present or left < SHORTEST_RESERVATION:
             return None
         request.fence, request.place = fence, None
-        was_sent = self._servers.post(Claim(request))
-        return min(left, request.lease) if was_sent else None
+        if (has_succeeded := self._servers.post(Claim(request))) is None:
+            return None
+        request.claim = (asked_at, has_succeeded)
+        return min(left, request.lease)
 
     def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
         calls = [Renew(request, seconds) for request, seconds in leases]

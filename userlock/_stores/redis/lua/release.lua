@@ -34,7 +34,13 @@ end
 -- For one that held, this only serves a Redis that is out of memory.
 if not mine or #holders > 0 or tombstone_ms ~= '0' then leave_queue(entry) end
 if tombstone_ms ~= '0' then redis.call('SET', tombstone, '1', 'PX', tombstone_ms) end
-if holders and (reserve_for_waiters(holders) or mine) then
+-- This may be a second copy, and the first one's reply, with its wake-ups, lost.
+local has_news = mine
+for _, holder in ipairs(not mine and holders or {}) do
+  holder.is_asleep = holder.state == 'reserved'
+  has_news = has_news or holder.is_asleep
+end
+if holders and (reserve_for_waiters(holders) or has_news) then
   local wake_ups = write_holders(holders, string.match(entry, '^[^-]+'))
   if #wake_ups > 0 then return {found, wake_ups} end
 end
