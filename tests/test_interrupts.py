@@ -154,7 +154,7 @@ def test_callers_that_share_the_connection_get_their_own_replies(locks):
 
 
 def test_a_finalizer_that_uses_the_lock_at_any_point_hangs_nothing(locks):
-    third = ("US", 1)
+    third = ("US", 4)  # on the same shard of a cluster as USER
     outcomes = set()
 
     def finalize():
