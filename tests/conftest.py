@@ -105,6 +105,12 @@ def own_server(start_server):
 
 
 @pytest.fixture
+def down(own_server):
+    own_server.stop()
+    return own_server
+
+
+@pytest.fixture
 def proxy(server):
     with UserLock(server.url) as locks:
         visit(locks)  # loads the scripts, so that a fault hits a command that runs

@@ -18,7 +18,6 @@ from userlock._stores.redis import lua
 
 from ..support import KEY, OTHER, USER, is_free, throughout, until, until_queued
 from ..support.actors import Holder, Task, visit
-from ..support.fleets import Fleet
 from ..support.proxy import Proxy
 from ..test_clients import RIGHTS, assert_never_fails_open, url_with_rights
 from ..test_interrupts import assert_nothing_is_left, interrupt_everywhere
@@ -27,29 +26,8 @@ from ..test_outages import busy
 OPEN = Decision.FAIL_OPEN
 
 
-@pytest.fixture
-def nodes(start_fleet):
-    return start_fleet(Fleet, 3).servers
-
-
-@pytest.fixture
-def quorum(nodes):
-    return Quorum([nodes[0].url, nodes[1].new_client(), nodes[2].url])
-
-
-@pytest.fixture
-def stranger(nodes, connect):
-    """Makes a lock that shares nothing in this process with the test's, as if in another one."""
-    urls = [node.url.replace("127.0.0.1", "localhost") for node in nodes]
-    return lambda **settings: connect(Quorum(urls), **settings)
-
-
 def holding(nodes):
     return [node.client.exists(KEY) for node in nodes]
-
-
-def until_mature(nodes, lease):
-    until(lambda: all(node.client.info()["uptime_in_seconds"] > lease + 1 for node in nodes))
 
 
 def test_fresh_servers_serve_at_once(nodes, quorum, connect, stranger):
@@ -168,57 +146,6 @@ def test_a_lock_that_a_majority_forgot_is_lost(nodes, quorum, connect):
     assert lease.lost
 
 
-def test_a_restarted_server_helps_no_second_holder_among_young_ones(
-    nodes, quorum, connect, stranger
-):
-    nodes[2].stop()
-    with connect(quorum).hold(USER) as lease:
-        nodes[2].start()
-        nodes[1].restart()
-        with pytest.raises(LockTimeout):
-            visit(stranger(), wait=0.3)
-        assert lease.locked
-    assert visit(stranger(), wait=0).user
-
-
-def test_a_server_seen_to_restart_is_no_founder(nodes, quorum, connect):
-    locks = connect(quorum)
-    visit(locks)
-    nodes[0].stop()
-    nodes[1].restart()
-    with pytest.raises(LockUnavailable, match="quarantine"):
-        visit(locks)
-
-
-def test_a_restarted_server_has_no_vote_until_what_it_forgot_has_ended(
-    nodes, quorum, connect, stranger, monkeypatch
-):
-    monkeypatch.setattr("userlock._stores.quorum.tally.STARTED_TOGETHER", 0.5)
-    monkeypatch.setattr("userlock._stores.quorum.store.QUARANTINE", 1)
-    until_mature(nodes, lease=1)
-    nodes[2].client.set(KEY, "a split vote's", px=600_000)
-    locks = connect(quorum)
-    with Holder(locks, lease=600) as first:
-        until(lambda: nodes[2].calls("zrangebyscore"))  # it has refused
-        nodes[2].client.delete(KEY)
-        nodes[1].restart()
-        nodes[0].freeze()  # the only one that knows of the first holder
-        with stranger(lease=0.2, on_unavailable=Decision.RETRY).hold(USER):
-            assert first.lease.lost
-        nodes[0].thaw()
-
-
-def test_a_slow_server_is_waited_for_when_its_vote_decides(nodes, quorum, connect):
-    locks = connect(quorum, redis_timeout=30, on_unavailable=OPEN)
-    visit(locks)
-    nodes[1].restart()
-    nodes[0].freeze()
-    request = Task(visit, locks)
-    throughout(0.4, lambda: not request.done)
-    nodes[0].thaw()
-    assert not request.result().degraded
-
-
 def test_no_waiter_fails_open_once_its_process_saw_the_user_held_elsewhere(nodes, quorum, connect):
     tries = []
     locks = connect(quorum, on_unavailable=OPEN, retry_wait=lambda state: tries.append(state) or 1)
@@ -260,13 +187,6 @@ def test_a_listener_that_is_stuck_on_a_breaker_holds_up_no_node(nodes, quorum, c
         until(lambda: visit(locks) and nodes[0].calls("del"))
     finally:
         unstuck.release()
-
-
-def test_a_given_quarantine_makes_no_exception(nodes, connect):
-    locks = connect(f"redis+quorum://{','.join(n.place for n in nodes)}/1?quarantine=1.5")
-    with pytest.raises(LockUnavailable, match=r"quarantine for 1\.5 s"):
-        visit(locks)
-    assert visit(locks, on_unavailable=Decision.RETRY).user
 
 
 def test_a_late_release_cannot_free_the_next_try(nodes, connect):

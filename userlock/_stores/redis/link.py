@@ -4,7 +4,6 @@ import os
 import re
 import sys
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil
@@ -21,8 +20,6 @@ from .calls import Call
 from .faults import TooFewReplicas, TurnedAway, callers_own_error, detach
 from .server import Server
 from .wire import pack
-
-MOST_UNREAD = 16
 
 _ASKING = b"*1\r\n" + pack("ASKING")
 
@@ -114,7 +111,7 @@ class Link:
         again, promised, is_demoted = [], [], False
         for call in calls:
             if call.asking:
-                _read(connection, being_handled)
+                read_reply(connection, being_handled)
             try:
                 reply = connection.read_response()
             except exceptions.NoScriptError:
@@ -145,7 +142,7 @@ class Link:
     ) -> exceptions.RedisError | None:
         wanted = self.server.replicas
         connection.send_command("WAIT", wanted, ceil(self.server.timeout * 1000 / 2))
-        reply = _read(connection, being_handled)
+        reply = read_reply(connection, being_handled)
         if isinstance(reply, int):
             shortfall = f"too few replicas confirmed the write: {reply} of {wanted}"
             return TooFewReplicas(shortfall) if reply < wanted else None
@@ -159,49 +156,7 @@ class Link:
             raise LockUsageError("the process forked during this call, which stays the parent's")
 
 
-class ClaimLink(Link):
-    """Sends claims and waits for no reply. Should one be lost, the first renewal stands in."""
-
-    def __init__(self, server: Server) -> None:
-        self._unread: deque[Call] = deque()
-        self._knows_script = False
-        super().__init__(server)
-
-    def collect(self) -> None:
-        """Read the replies that have come. It does not block, so any thread may call it."""
-        if self._in_step and self._connection is not None:
-            self._in_step = False
-            with suppress(exceptions.RedisError):
-                while self._unread and self._connection.can_read(0):
-                    self._read_oldest(None)
-                self._in_step = True
-
-    def close(self) -> None:
-        self._unread, self._knows_script = deque(), False
-        super().close()
-
-    def _round_trip(self, calls: Sequence[Call], being_handled: BaseException | None) -> list[Call]:
-        connection = self.connected()
-        self._refuse_if_inherited()
-        if len(self._unread) >= MOST_UNREAD:
-            while self._unread:
-                self._read_oldest(being_handled)
-        if not self._knows_script:  # nobody would hear a NOSCRIPT in time
-            calls[0].send_source()
-        connection.send_packed_command([call.start + call.arguments for call in calls], False)
-        self._unread += calls
-        self._knows_script = True
-        for call in calls:
-            call.finish(None, self.server)
-        return []
-
-    def _read_oldest(self, being_handled: BaseException | None) -> None:
-        call = self._unread.popleft()
-        call.reply = _read(self._connection, being_handled)
-        self._knows_script = isinstance(call.reply, int)
-
-
-def _read(connection: Any, being_handled: BaseException | None) -> Any:
+def read_reply(connection: Any, being_handled: BaseException | None) -> Any:
     """The next reply, which may be an error."""
     try:
         return connection.read_response()

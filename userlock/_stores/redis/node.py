@@ -6,8 +6,9 @@ from functools import partial
 from ..base import OnBreaker
 from .breaker import Breaker
 from .calls import Call, Claim
+from .claim_link import ClaimLink
 from .line import Lines
-from .link import ClaimLink, Link
+from .link import Link
 from .server import Server
 
 
