@@ -5,13 +5,13 @@ import time
 from itertools import pairwise
 
 from ..support.fleets import ClusterFleet, Fleet, SentinelFleet
-from .workloads import cpu_of, process, take_turns
+from .workloads import cpu_of, on_one_core, process, take_turns
 
 
 def many_leases(server):
     for users in (0, 1000, 10_000):
         server.client.flushall()
-        with process("hoard", "userlock", server.url, users, 16) as hoarder:
+        with on_one_core(server), process("hoard", "userlock", server.url, users, 16) as hoarder:
             hoarder.hear()
             keys = list(server.client.scan_iter("*KR:99*")) if users else []
             in_redis = sum(map(server.client.memory_usage, keys)) / max(len(keys) / 2, 1)
@@ -36,7 +36,7 @@ def long_queues(server):
 
 
 def a_million_users(server):
-    with process("churn", "userlock", server.url, 10**6) as churner:
+    with on_one_core(server), process("churn", "userlock", server.url, 10**6) as churner:
         before, after = churner.hear()
     keys = server.client.dbsize()
     each = (server.client.info("memory")["used_memory_dataset"]) / keys

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import json
-import os
 import random
 import sys
 import time
@@ -39,9 +38,7 @@ def repeat(hold, users, seconds):
     return elapsed / count
 
 
-def alone(hold, seconds, cores=None):
-    if cores:
-        os.sched_setaffinity(0, cores)
+def alone(hold, seconds):
     repeat(hold, itertools.count(), 0.1)
     say("ready")
     hear()

@@ -24,15 +24,22 @@ def cpu_of(server):
     return used["used_cpu_sys"] + used["used_cpu_user"]
 
 
-def one_caller(contender, server):
+@contextmanager
+def on_one_core(server):
+    """The server, and the processes that are started meanwhile."""
     everywhere = os.sched_getaffinity(0)
-    core = [min(everywhere)]
-    os.sched_setaffinity(server.pid, core)
-    with process("alone", contender, server.url, 1, core) as caller:
+    for pid in (0, server.pid):
+        os.sched_setaffinity(pid, [min(everywhere)])
+    yield
+    for pid in (0, server.pid):
+        os.sched_setaffinity(pid, everywhere)
+
+
+def one_caller(contender, server):
+    with on_one_core(server), process("alone", contender, server.url, 1) as caller:
         caller.hear()
         caller.tell()
         seconds = caller.hear()
-    os.sched_setaffinity(server.pid, everywhere)
     return {"One caller: µs a hold": seconds * 1e6}
 
 
