@@ -36,10 +36,12 @@ def long_queues(server):
 
 
 def a_million_users(server):
+    server.client.flushall()
+    empty = server.client.info("memory")["used_memory"]
     with on_one_core(server), process("churn", "userlock", server.url, 10**6) as churner:
         before, after = churner.hear()
     keys = server.client.dbsize()
-    each = (server.client.info("memory")["used_memory_dataset"]) / keys
+    each = (server.client.info("memory")["used_memory"] - empty) / keys
     time.sleep(20)
     yield (
         f"A million users: {before:,} live memory blocks before and {after:,} after. Redis then "
