@@ -31,14 +31,18 @@ def causes_of(pairs, faults):
 
 
 def broken_promises(name, found, faults):
-    valid, unreported = causes_of(found.valid_overlaps, faults), causes_of(found.unreported, faults)
     if name == BROKEN:
-        return [] if unreported and found.lost_updates else ["the checker did not catch it"]
+        return [] if found.unreported and found.lost_updates else ["the checker did not catch it"]
     # Only a server that forgets can let two valid leases overlap, and in a Quorum not even that.
     may_forget = {"kill", "freeze", "restart", "lagging_failover", "split_brain"}
     excused = {"Quorum": set(), "Sentinel, replicas=1": {"restart"}}.get(name, may_forget)
-    # The cases that docs/guarantees.md gives: a replaced primary answers for a moment longer.
+    # The two cases that docs/guarantees.md gives: a replaced primary answers for a moment longer,
+    # or the holder of a forgotten lock gets no answer to its release.
     unreported_excused = excused & {"split_brain", "freeze"} if name != "one server" else set()
+    valid = causes_of(found.valid_overlaps, faults)
+    unanswered = [pair for pair in found.unreported if not pair[0].was_answered]
+    unreported = causes_of([pair for pair in found.unreported if pair not in unanswered], faults)
+    unreported.update(causes_of(unanswered, faults).keys() - excused)
     broken = [f"valid leases overlapped after {each}" for each in valid.keys() - excused]
     broken += [f"nobody was told after {each}" for each in unreported.keys() - unreported_excused]
     return broken + ["a fenced update was lost"] * bool(found.lost_updates_fenced)
@@ -64,6 +68,7 @@ def main():
         cells += [*map(len, pairs.values()), found.lost_updates, fenced]
         print("|", " | ".join(map(str, cells)), f"| {found.unavailable / len(faults):.2f} s |")
         remarks += [f"{name}, {k}: {dict(causes_of(v, faults))}" for k, v in pairs.items() if v]
+        remarks += [f"  {pair}" for pair in found.unreported[:5] if name != BROKEN]
         failures += [f"FAILED: {name}: {each}" for each in broken_promises(name, found, faults)]
     print("", *remarks, *failures, sep="\n")
     return bool(failures)

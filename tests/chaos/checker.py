@@ -19,6 +19,7 @@ class Block:
     end: float | None = None
     valid_until: float = 0  # the last moment at which it read `lease.locked`
     was_told: bool | None = None  # None: it was killed first
+    was_answered: bool = True  # its release, while its lease lasted
 
 
 @dataclass
@@ -65,6 +66,7 @@ def blocks_in(history):
             blocks[event["hold"]].valid_until = event["valid_until"]
         elif event["kind"] == "left":
             blocks[event["hold"]].was_told = event["lost"]
+            blocks[event["hold"]].was_answered = event["answered"]
         elif event["kind"] == "killing":
             for name, block in blocks.items():
                 if block.end is None and name.startswith(f"{event['pid']}-"):

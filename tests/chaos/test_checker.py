@@ -7,7 +7,7 @@ def block(name, start, end, *, fence, valid_until=None, lost=False, user=1):
     return [
         {"kind": "read", "hold": name, "at": start, "user": user, "fence": fence},
         {"kind": "write", "hold": name, "at": end, "valid_until": valid_until or end},
-        {"kind": "left", "hold": name, "at": end, "lost": lost},
+        {"kind": "left", "hold": name, "at": end, "lost": lost, "answered": True},
     ]
 
 

@@ -46,7 +46,9 @@ def serve(locks, history, seed):
                     valid_until = now if lease.locked else valid_until
                     time.sleep(0.01)
                 note("write", valid_until=valid_until)
-            note("left", lost=lease.lost)
+            hold = lease._hold
+            in_time = not hold.request.needs_release and time.monotonic() < hold.valid_until
+            note("left", lost=lease.lost, answered=in_time)
         except (LockBusy, LockUnavailable) as error:
             note("refused", error=str(error))
         time.sleep(chance.uniform(0, 0.05))
