@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from .campaign import Campaign
-from .checker import check
+from .checker import check, why_untold
 from .setups import SETUPS
 
 BROKEN = "a broken lock"
@@ -36,15 +36,9 @@ def broken_promises(name, found, faults):
     # Only a server that forgets can let two valid leases overlap, and in a Quorum not even that.
     may_forget = {"kill", "freeze", "restart", "lagging_failover", "split_brain"}
     excused = {"Quorum": set(), "Sentinel, replicas=1": {"restart"}}.get(name, may_forget)
-    # The two cases that docs/guarantees.md gives: a replaced primary answers for a moment longer,
-    # or the holder of a forgotten lock gets no answer to its release.
-    unreported_excused = excused & {"split_brain", "freeze"} if name != "one server" else set()
-    valid = causes_of(found.valid_overlaps, faults)
-    unanswered = [pair for pair in found.unreported if not pair[0].was_answered]
-    unreported = causes_of([pair for pair in found.unreported if pair not in unanswered], faults)
-    unreported.update(causes_of(unanswered, faults).keys() - excused)
-    broken = [f"valid leases overlapped after {each}" for each in valid.keys() - excused]
-    broken += [f"nobody was told after {each}" for each in unreported.keys() - unreported_excused]
+    overlaps = causes_of([*found.valid_overlaps, *found.unreported], faults)
+    broken = [f"leases overlapped after {each}" for each in overlaps.keys() - excused]
+    broken += [f"nobody was told of {pair}" for pair in found.unreported if not why_untold(*pair)]
     return broken + ["a fenced update was lost"] * bool(found.lost_updates_fenced)
 
 
@@ -68,7 +62,8 @@ def main():
         cells += [*map(len, pairs.values()), found.lost_updates, fenced]
         print("|", " | ".join(map(str, cells)), f"| {found.unavailable / len(faults):.2f} s |")
         remarks += [f"{name}, {k}: {dict(causes_of(v, faults))}" for k, v in pairs.items() if v]
-        remarks += [f"  {pair}" for pair in found.unreported[:5] if name != BROKEN]
+        if found.unreported and name != BROKEN:
+            remarks.append(f"  since {dict(Counter(why_untold(*p) for p in found.unreported))}")
         failures += [f"FAILED: {name}: {each}" for each in broken_promises(name, found, faults)]
     print("", *remarks, *failures, sep="\n")
     return bool(failures)

@@ -20,6 +20,7 @@ class Block:
     valid_until: float = 0  # the last moment at which it read `lease.locked`
     was_told: bool | None = None  # None: it was killed first
     was_answered: bool = True  # its release, while its lease lasted
+    granted_by: str = ""
 
 
 @dataclass
@@ -67,6 +68,7 @@ def blocks_in(history):
         elif event["kind"] == "left":
             blocks[event["hold"]].was_told = event["lost"]
             blocks[event["hold"]].was_answered = event["answered"]
+            blocks[event["hold"]].granted_by = event["granted_by"]
         elif event["kind"] == "killing":
             for name, block in blocks.items():
                 if block.end is None and name.startswith(f"{event['pid']}-"):
@@ -82,6 +84,13 @@ def overlaps_among(blocks):
         running = [earlier for earlier in running if earlier.end > block.start]
         yield from ((earlier, block) for earlier in running)
         running.append(block)
+
+
+def why_untold(earlier, later):
+    """Which of the manual's two cases explains an unreported overlap, if either does."""
+    if earlier.granted_by != later.granted_by:
+        return "a replaced primary still answered"
+    return None if earlier.was_answered else "a release got no answer"
 
 
 def idle_time(blocks, end):

@@ -1,13 +1,15 @@
 """The checker, on histories whose faults are known."""
 
-from .checker import check
+from .checker import Block, check, why_untold
+
+LEFT = {"answered": True, "granted_by": "6379"}
 
 
 def block(name, start, end, *, fence, valid_until=None, lost=False, user=1):
     return [
         {"kind": "read", "hold": name, "at": start, "user": user, "fence": fence},
         {"kind": "write", "hold": name, "at": end, "valid_until": valid_until or end},
-        {"kind": "left", "hold": name, "at": end, "lost": lost, "answered": True},
+        {"kind": "left", "hold": name, "at": end, "lost": lost, **LEFT},
     ]
 
 
@@ -37,3 +39,12 @@ def test_two_valid_leases_with_one_fence():
 def test_a_killed_holders_block_ends_with_it():
     killed = [block("41-a", 1, 0, fence=1)[0], {"kind": "killing", "pid": 41, "at": 2}]
     assert counts(killed, block("b", 3, 4, fence=2)) == (0, 0, 0, 0, 0, 2)
+
+
+def test_an_unreported_overlap_on_one_server_that_answered_has_no_excuse():
+    def why(**facts):
+        return why_untold(Block(1, 1, start=1, **facts), Block(1, 2, start=2))
+
+    assert why() is None
+    assert why(granted_by="6380") == "a replaced primary still answered"
+    assert why(was_answered=False) == "a release got no answer"

@@ -48,7 +48,8 @@ def serve(locks, history, seed):
                 note("write", valid_until=valid_until)
             hold = lease._hold
             in_time = not hold.request.needs_release and time.monotonic() < hold.valid_until
-            note("left", lost=lease.lost, answered=in_time)
+            port = hold.request.shard.rpartition(":")[2]  # each worker has a host of its own
+            note("left", lost=lease.lost, answered=in_time, granted_by=port)
         except (LockBusy, LockUnavailable) as error:
             note("refused", error=str(error))
         time.sleep(chance.uniform(0, 0.05))
