@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -55,6 +56,9 @@ def main():
     print(f"| {HEADINGS.replace(',', ' |')} | Unavailable per fault |\n{'|---' * 9}|")
     remarks, failures = [], []
     for name, future in runs.items():
+        if error := future.exception():  # the other set-ups' results still count
+            failures.append(f"FAILED: {name}: {''.join(traceback.format_exception(error))}")
+            continue
         found, faults = future.result()
         pairs = {"both valid": found.valid_overlaps, "unreported": found.unreported}
         fenced = "no fence" if found.lost_updates_fenced is None else found.lost_updates_fenced

@@ -77,14 +77,17 @@ class SentinelFleet(Fleet):
 
     def fail_over(self):
         """Returns the new primary. The old one takes writes until a sentinel gets round to it."""
-        old = self.primary()
+        old, sentinel = self.primary(), self.sentinels[-1].client
 
-        def begin():
-            with suppress(redis.ResponseError):  # it has yet to hear from a replica
-                return self.sentinels[-1].client.execute_command("SENTINEL", "FAILOVER", SERVICE)
+        def new_primary():
+            state = sentinel.sentinel_master(SERVICE)
+            # A sentinel gives up a failover that takes too long, so it may need asking again.
+            if state["port"] == old.port and "failover_in_progress" not in state["flags"]:
+                with suppress(redis.ResponseError):  # it has yet to hear from a replica
+                    sentinel.execute_command("SENTINEL", "FAILOVER", SERVICE)
+            return (new := self.primary()) is not old and new
 
-        until(begin)
-        return until(lambda: (new := self.primary()) is not old and new)
+        return until(new_primary)
 
     def _form(self):
         first, *replicas = self.servers
