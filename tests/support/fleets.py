@@ -72,7 +72,8 @@ class SentinelFleet(Fleet):
         return [self.primary()]
 
     def primary(self):
-        _, port = self.sentinels[-1].client.sentinel_get_master_addr_by_name(SERVICE, True)
+        question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", SERVICE)
+        _, port = self.sentinels[-1].client.execute_command(*question)
         return next(server for server in self.servers if server.port == int(port))
 
     def fail_over(self):
@@ -80,7 +81,7 @@ class SentinelFleet(Fleet):
         old, sentinel = self.primary(), self.sentinels[-1].client
 
         def new_primary():
-            state = sentinel.sentinel_master(SERVICE)
+            state = sentinel.sentinel_masters()[SERVICE]
             # A sentinel gives up a failover that takes too long, so it may need asking again.
             if state["port"] == old.port and "failover_in_progress" not in state["flags"]:
                 with suppress(redis.ResponseError):  # it has yet to hear from a replica
@@ -229,7 +230,7 @@ def until_replicated(primary):
 def cut_replication(primary):
     """Its replicas fall behind from now on, and stay up."""
     primary.client.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
-    primary.client.client_kill_filter(_type="replica")
+    primary.client.execute_command("CLIENT", "KILL", "TYPE", "replica")
 
 
 def mend_replication(primary):
