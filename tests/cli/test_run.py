@@ -106,6 +106,21 @@ def test_the_command_does_not_outlive_a_kill(start):
     assert process.communicate(timeout=PATIENCE)[0] == ""  # `sleep` has the pipe open too
 
 
+def test_the_command_does_not_outlive_a_kill_as_it_starts(start):
+    stalls_after_the_start = (
+        "import signal, subprocess, sys; from userlock import _cli\n"
+        "class Popen(subprocess.Popen):\n"
+        "    def __init__(self, command, **settings):\n"
+        "        super().__init__(command, **settings)\n"
+        "        while 'echo ready' in command[-1]: signal.pause()\n"
+        "subprocess.Popen = Popen; sys.exit(_cli.main())"
+    )
+    process = start("echo ready; sleep 60", sys.executable, "-c", stalls_after_the_start)
+    process.stdout.readline()
+    process.kill()
+    assert process.communicate(timeout=PATIENCE)[0] == ""
+
+
 def test_it_is_not_suspended_apart_from_the_command(start):
     process = start("echo ready; read code; exit $code", process_group=0)
     process.stdout.readline()

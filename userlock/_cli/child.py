@@ -63,29 +63,38 @@ def started(command: list[str], environment: dict[str, str]) -> Iterator[Child]:
         handle(signal.SIGTSTP, lambda *_: None)
         handle(signal.SIGCHLD, lambda *_: signals.append(signal.SIGCONT))
 
+        enlist = stack.enter_context(_killed_with_us())
         lifeline, its_end = os.pipe()
         stack.callback(os.close, lifeline)
         inherited = fcntl.fcntl(its_end, fcntl.F_DUPFD, FIRST_FREE_DESCRIPTOR)
         try:
-            process = subprocess.Popen(command, env=environment, process_group=0, close_fds=False)
+            process = subprocess.Popen(
+                command, env=environment, process_group=0, close_fds=False, preexec_fn=enlist
+            )
         finally:
             os.close(its_end)
             os.close(inherited)
-        stack.enter_context(_killed_with_us(process.pid))
         handle(signal.SIGTTOU, signal.SIG_IGN)  # or taking the terminal back would stop us
         stack.enter_context(_terminal_lent_to(process.pid))
         yield Child(process, lifeline, signals)
 
 
 @contextmanager
-def _killed_with_us(group: int) -> Iterator[None]:
-    """A SIGKILL leaves us no time, so another process waits for our end of its pipe to close."""
-    command = ["/bin/sh", "-c", f"read line || kill -s KILL -- -{group}"]
+def _killed_with_us() -> Iterator[Callable[[], object]]:
+    """A SIGKILL leaves us no time, so another process waits for our end of its pipe to close.
+
+    Yields what a group's leader calls between fork and exec. Were we to name the group ourselves,
+    a kill just after the fork would leave the command running without the lock.
+    """
+    command = ["/bin/sh", "-c", 'read group && { read line || kill -s KILL -- "-$group"; }']
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
     ) as guard:
-        yield
+        assert guard.stdin is not None
+        pipe = guard.stdin.fileno()
+        # One bare write: after a fork, a lock that another thread held would never be freed.
+        yield lambda: os.write(pipe, b"%d\n" % os.getpid())
         guard.communicate(b"all is well\n")
 
 
