@@ -8,13 +8,19 @@ import os
 import gevent
 import greenlet
 import pytest
+import redis
 from gevent import monkey
 from gevent.hub import Hub
 from gevent.threadpool import ThreadPool
 
 from userlock import Decision, LockTimeout, LockUsageError
 from userlock._local import table
+from userlock._scope import Scope
 from userlock._stores import base
+from userlock._stores.redis.calls import Claim
+from userlock._stores.redis.node import Node
+from userlock._stores.redis.server import Server
+from userlock._stores.redis.wire import keys_and_entry
 
 from .support import OTHER, USER, is_free, until, until_queued
 from .support.actors import Holder, visit
@@ -146,6 +152,41 @@ def test_native_threads_and_greenlets_take_turns(locks):
         until_queued(locks, 3)
     assert len({first.fence, last.get().fence, *(each.get().fence for each in threads)}) == 4
     pool.kill()
+
+
+@pytest.fixture
+def in_other_thread():
+    pool = ThreadPool(1)
+    yield lambda function, *arguments: pool.apply(function, arguments)
+    pool.kill()
+
+
+def destroy_hub():
+    """As a pool's thread does just before it ends."""
+    gevent.get_hub().destroy(destroy_loop=True)
+
+
+@pytest.mark.filterwarnings("error::ResourceWarning")
+def test_close_hangs_up_connections_whose_hub_has_ended(own_server, connect, in_other_thread):
+    locks = connect(own_server.url)
+    in_other_thread(visit, locks)
+    in_other_thread(destroy_hub)
+    visit(locks)
+    locks.close()
+    until(lambda: not own_server.other_clients())
+
+
+def test_a_claim_whose_hub_and_server_have_ended_is_unconfirmed(own_server, in_other_thread):
+    node = Node(Server(redis.Connection, {"host": "127.0.0.1", "port": own_server.port}, 30), print)
+    request = base.Request("key", Scope(), "label", 1, 1)
+    request.parts = keys_and_entry(request)
+    in_other_thread(node.post, Claim(request))
+    own_server.freeze()
+    has_succeeded = in_other_thread(node.post, Claim(request))
+    in_other_thread(destroy_hub)
+    own_server.stop()  # with unread data, which resets the connection
+    assert not has_succeeded()
+    node.close()
 
 
 def test_a_greenlet_that_runs_on_in_a_forked_child_leaves_its_parents_call_alone(

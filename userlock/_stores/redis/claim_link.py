@@ -7,7 +7,7 @@ from contextlib import suppress
 from redis import exceptions
 
 from .calls import Call
-from .link import Link, read_reply
+from .link import HUB_HAS_ENDED, Link, read_reply
 from .server import Server
 
 MOST_UNREAD = 16
@@ -25,7 +25,7 @@ class ClaimLink(Link):
         """Read the replies that have come. It does not block, so any thread may call it."""
         if self._in_step and self._connection is not None:
             self._in_step = False
-            with suppress(exceptions.RedisError):
+            with suppress(exceptions.RedisError, *HUB_HAS_ENDED):  # a failed read closes
                 while self._unread and self._connection.can_read(0):
                     self._read_oldest(None)
                 self._in_step = True

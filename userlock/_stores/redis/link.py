@@ -22,6 +22,8 @@ from .server import Server
 from .wire import pack
 
 _ASKING = b"*1\r\n" + pack("ASKING")
+HUB_HAS_ENDED = (ValueError, AttributeError)
+"""What closing a gevent socket raises once the thread that made it has destroyed its hub."""
 
 
 class Link:
@@ -68,7 +70,11 @@ class Link:
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
-            connection.disconnect()
+            socket = connection._sock
+            try:
+                connection.disconnect()
+            except HUB_HAS_ENDED:
+                socket._sock.close()
 
     def _attempt(self, calls: Sequence[Call], started: float) -> exceptions.RedisError | None:
         # After an interruption, the next reply could be the grant of somebody else's lock.
