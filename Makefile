@@ -7,7 +7,7 @@ demo: $(VENV)/bin/userlock
 	@$(VENV)/bin/userlock demo $(if $(URL),--url '$(URL)')
 
 # pyenv's shims hide every Python but the active one, and tox should find them all.
-PYENV_PYTHONS = $(shell for bin in "$$(pyenv root 2>/dev/null)"/versions/3.1[1-3]*/bin; do \
+PYENV_PYTHONS = $(shell for bin in "$$(pyenv root 2>/dev/null)"/versions/3.1[1-4]*/bin; do \
 	[ -d "$$bin" ] && printf ':%s' "$$bin"; done)
 
 test: export PATH := $(PATH):$(CURDIR)/.redis/bin$(PYENV_PYTHONS)

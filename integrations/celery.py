@@ -13,7 +13,7 @@ from typing import Any
 import celery
 from celery.exceptions import Retry
 
-from userlock import LockBusy, LockUnavailable, LockUsageError, UserLock
+from userlock import LockUsageError, UserLock
 from userlock.adapter import Rule, Turn
 
 from ._checks import check_arguments
@@ -64,17 +64,18 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
         is_job = not (request.called_directly or request.is_eager or self in _running.get())
         requeues = int((request.headers or {}).get(_HEADER, 0))
         budget, first_delay = self._requeue_settings()
+
+        def requeue(refusal: Refusal) -> None:
+            if not is_job or requeues >= budget:
+                raise refusal
+            delay = min(first_delay * 2 ** min(requeues, 32), max(_LONGEST_DELAY, first_delay))
+            self._requeue_or_sleep(refusal, requeues + 1, delay * random.uniform(0.5, 1))
+
         while True:
             with Turn() as turn:
-                try:
-                    self._take(turn, args, kwargs)
-                except (LockBusy, LockUnavailable) as refusal:
-                    if not is_job or requeues >= budget:
-                        raise
-                    longest = max(_LONGEST_DELAY, first_delay)
-                    delay = min(first_delay * 2 ** min(requeues, 32), longest)
+                self._take(turn, args, kwargs, requeue)
+                if turn.refused:  # and the broker is down too, so this worker tries again
                     requeues += 1
-                    self._requeue_or_sleep(refusal, requeues, delay * random.uniform(0.5, 1))
                     continue
                 outer = _running.set((*_running.get(), self))
                 try:
@@ -82,7 +83,13 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
                 finally:
                     _running.reset(outer)
 
-    def _take(self, turn: Turn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _take(
+        self,
+        turn: Turn,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        refuse: Callable[[Refusal], None],
+    ) -> None:
         rule = Rule(self.name, type(self), self, self.run)
         user = self._user_source()
         if not isinstance(self.locks, UserLock) or user is None:
@@ -93,7 +100,7 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
         # A time limit that struck during the wait would drop the job, and not requeue it.
         limits = [*(self.request.timelimit or ()), self.soft_time_limit, self.time_limit]
         within = min([limit / 2 for limit in limits if limit], default=float("inf"))
-        turn.take(self.locks, rule, user, args, kwargs, within=within)
+        turn.take(self.locks, rule, user, args, kwargs, within=within, on_refusal=refuse)
 
     def _user_source(self) -> Any:
         # Celery makes an option a class attribute, and Python would then bind a plain function.

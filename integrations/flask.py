@@ -10,7 +10,7 @@ import flask
 from flask.typing import ResponseReturnValue
 from flask.views import MethodView
 
-from userlock import LockBusy, LockUnavailable, LockUsageError, UserLike, UserLock, read_only
+from userlock import LockUsageError, UserLike, UserLock, read_only
 from userlock.adapter import Rule, Turn
 
 from ._checks import check_arguments
@@ -59,16 +59,17 @@ class FlaskUserLock:
             raise LockUsageError(f"{scope or app.name!r} has a FlaskUserLock already")
 
     def _take(self, turn: Turn, rule: Rule) -> ResponseReturnValue | None:
-        try:
-            turn.take(self._locks, rule, self._user, kwargs=flask.request.view_args)
-        except (LockBusy, LockUnavailable) as refusal:
-            if self._on_refusal and (response := self._on_refusal(refusal)) is not None:
-                return response
-            status, headers, body = problem_for(refusal)
-            return body, status.value, headers
-        if turn.leases and self._on_locked:
+        arguments = flask.request.view_args
+        answer = turn.take(self._locks, rule, self._user, (), arguments, on_refusal=self._refuse)
+        if turn.leases and self._on_locked and not turn.refused:
             self._on_locked()
-        return None
+        return answer
+
+    def _refuse(self, refusal: Refusal) -> ResponseReturnValue:
+        if self._on_refusal and (response := self._on_refusal(refusal)) is not None:
+            return response
+        status, headers, body = problem_for(refusal)
+        return body, status.value, headers
 
 
 def audit(app: flask.Flask) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from userlock import LockBusy, LockUnavailable, LockUsageError, UserLike, UserLock, UserLockError
+from userlock import LockBusy, LockUsageError, UserLike, UserLock, UserLockError
 from userlock.adapter import Rule, Turn
 
 from ._checks import check_arguments
@@ -81,16 +81,17 @@ class UserLockInterceptor(grpc.ServerInterceptor):
     def _take(self, turn: Turn, rule: Rule, request: Any, context: grpc.ServicerContext) -> None:
         _abort_if_client_has_gone(context)
         user = functools.partial(self._user, request, context)
-        try:
-            turn.take(self._locks, rule, user, (request, context), within=_time_left(context))
-        except (LockBusy, LockUnavailable) as refusal:
-            _abort_if_client_has_gone(context)
-            if self._on_refusal:
-                self._on_refusal(request, context, refusal)
-            is_busy = isinstance(refusal, LockBusy)
-            code = grpc.StatusCode.RESOURCE_EXHAUSTED if is_busy else grpc.StatusCode.UNAVAILABLE
-            context.abort(code, "This call did not run; try again.")
+        refuse, within = functools.partial(self._refuse, request, context), _time_left(context)
+        turn.take(self._locks, rule, user, (request, context), within=within, on_refusal=refuse)
         _abort_if_client_has_gone(context)
+
+    def _refuse(self, request: Any, context: grpc.ServicerContext, refusal: Refusal) -> None:
+        _abort_if_client_has_gone(context)
+        if self._on_refusal:
+            self._on_refusal(request, context, refusal)
+        is_busy = isinstance(refusal, LockBusy)
+        code = grpc.StatusCode.RESOURCE_EXHAUSTED if is_busy else grpc.StatusCode.UNAVAILABLE
+        context.abort(code, "This call did not run; try again.")
 
 
 class _FirstMessage:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from userlock import LockBusy, LockUnavailable, UserLike, UserLock
+from userlock import UserLike, UserLock
 from userlock.adapter import Rule, Turn
 
 from ._checks import check_arguments
@@ -40,15 +40,18 @@ class UserLockMiddleware:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         rule = Rule(self._label, self._app, read_only=bool(self._read_only(environ)))
         with Turn() as turn:
-            try:
-                turn.take(self._locks, rule, partial(self._user, environ), (environ,))
-            except (LockBusy, LockUnavailable) as refusal:
-                return self._refuse(refusal, environ, start_response)
+            user, refuse = (
+                partial(self._user, environ),
+                partial(self._refuse, environ, start_response),
+            )
+            answer = turn.take(self._locks, rule, user, (environ,), on_refusal=refuse)
+            if answer is not None:
+                return answer
             body = self._app(environ, start_response)
             return turn.cover(body) if turn.leases else body
 
     def _refuse(
-        self, refusal: Refusal, environ: WSGIEnvironment, start_response: StartResponse
+        self, environ: WSGIEnvironment, start_response: StartResponse, refusal: Refusal
     ) -> Iterable[bytes]:
         if self._on_refusal and (app := self._on_refusal(environ, refusal)) is not None:
             return app(environ, start_response)

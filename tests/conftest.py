@@ -1,29 +1,27 @@
-import sys
 from contextlib import ExitStack
 from uuid import uuid4
 
 import pytest
 
+from tests.support import PATCHED, until
+from tests.support.actors import Program, visit
+from tests.support.checks import assert_every_key_expires
+from tests.support.fleets import ClusterFleet, Fleet, SentinelFleet
+from tests.support.proxy import Proxy
+from tests.support.server import RedisServer
+from tests.support.threads import background_threads, started
 from userlock import UserLock, _log
-from userlock._local import table
+from userlock._acquisition.table import table
 from userlock._runtime import native
 from userlock._stores import memory
-from userlock._stores.base import waiting
-
-from .support import PATCHED, until
-from .support.actors import Program, visit
-from .support.fleets import ClusterFleet, SentinelFleet
-from .support.proxy import Proxy
-from .support.server import RedisServer
+from userlock._stores.waiters import waiters
 
 # The command never runs under the patch, and test_gevent.py needs it.
-collect_ignore = ["cli"] if PATCHED else ["test_gevent.py"]
-
-_started = set()
+collect_ignore = ["cli"] if PATCHED else ["runtime/test_gevent.py"]
 
 
 def pytest_addoption(parser):
-    stores = ["redis", "memory", "sentinel", "cluster"]
+    stores = ["redis", "memory", "sentinel", "cluster", "quorum"]
     parser.addoption("--store", action="append", choices=stores, help="run the contract suite only")
 
 
@@ -32,21 +30,22 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("store", metafunc.config.getoption("store") or ["redis", "memory"])
 
 
+def is_beyond_quorum(item):
+    needs = item.get_closest_marker("needs_fences") or item.get_closest_marker("needs_scopes")
+    return needs and item.callspec.params["store"] == "quorum"
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("store"):
         items[:] = [item for item in items if "store" in item.fixturenames]
-
-
-def background_threads():
-    """Native threads don't show in `threading.enumerate()`."""
-    return len(_started & sys._current_frames().keys())
+        items[:] = [item for item in items if not is_beyond_quorum(item)]
 
 
 @pytest.fixture(autouse=True)
 def count_threads(monkeypatch):
     start = native._start_new_thread
-    _started.clear()
-    monkeypatch.setattr(native, "_start_new_thread", lambda *call: _started.add(start(*call)))
+    started.clear()
+    monkeypatch.setattr(native, "_start_new_thread", lambda *call: started.add(start(*call)))
 
 
 @pytest.fixture(autouse=True)
@@ -59,16 +58,12 @@ def nothing_left_behind():
     """Runs after every test, once its locks are closed."""
     yield
     until(lambda: background_threads() == 0, patience=5)
-    holders = [table.get()._users, waiting.get()]
+    holders = [table.get()._locks, waiters.get()]
     holders += [store._entries for store in memory._stores.get().values()]
     leftovers = [name for holder in holders for name in holder]
     for holder in holders:
         holder.clear()  # so that one test's leak fails no other
     assert leftovers == []
-
-
-def assert_every_key_expires(client):
-    assert [key for key in client.scan_iter() if client.pttl(key) == -1] == []
 
 
 @pytest.fixture(scope="session")
@@ -135,6 +130,12 @@ def shared_sentinel(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     with ClusterFleet(tmp_path_factory.mktemp("cluster"), replicas=0) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def shared_quorum(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("quorum"), 3) as fleet:
         yield fleet
 
 

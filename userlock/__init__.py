@@ -2,6 +2,9 @@
 
 import pkgutil
 
+from ._api.lease import Lease
+from ._api.lock import UserLock
+from ._api.markers import locking, read_only
 from ._errors import (
     LockBusy,
     LockLost,
@@ -13,9 +16,6 @@ from ._errors import (
     WouldDeadlock,
 )
 from ._events import Event, EventKind
-from ._lease import Lease
-from ._lock import UserLock
-from ._markers import locking, read_only
 from ._outage import Decision, Outage
 from ._stores import Quorum
 from ._user import User, UserLike

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from ._stores.base import Contender
+    from ._contender import Contender
     from ._user import User
 
 

@@ -2,7 +2,8 @@
 
 import logging
 from math import inf
-from time import monotonic
+
+from ._runtime.clock import now
 
 log = logging.getLogger("userlock")
 
@@ -13,6 +14,6 @@ _last_logged: dict[str, float] = {}
 
 def log_sparingly(message: str, *arguments: object, exc_info: bool = False) -> None:
     """Log an error, unless the same message was logged in the last minute."""
-    if monotonic() > _last_logged.get(message, -inf) + QUIET_SECONDS:
-        _last_logged[message] = monotonic()
+    if now() > _last_logged.get(message, -inf) + QUIET_SECONDS:
+        _last_logged[message] = now()
         log.error(f"{message} (logged once a minute at most)", *arguments, exc_info=exc_info)

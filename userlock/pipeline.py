@@ -7,9 +7,9 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeAlias, TypeVar
 
+from ._api.guard import name_of
+from ._api.lock import UserLock
 from ._errors import LockBusy, LockUnavailable, LockUsageError
-from ._guard import name_of
-from ._lock import UserLock
 from ._options import check_callable
 from ._user import UserLike
 from .adapter import Rule, Turn
@@ -118,19 +118,22 @@ class LockBehavior:
     def __call__(self, command: C, call_next: Callable[[C], Any]) -> Any:
         rule = _rule_for(command, call_next)
         with Turn() as turn:
-            try:
-                turn.take(self._locks, rule, partial(self._user, command), (command,))
-            except (LockBusy, LockUnavailable) as error:
-                # A handler that sent this command may be half done, and "try again" would be wrong.
-                if self._on_refusal is None or self._locks.current() is not None:
-                    raise
-                return self._on_refusal(command, error)
+            user, refuse = partial(self._user, command), partial(self._refuse, command)
+            answer = turn.take(self._locks, rule, user, (command,), on_refusal=refuse)
+            if turn.refused:
+                return answer
             result = call_next(command)
             if isinstance(result, CoroutineType | AsyncGeneratorType):
                 if inspect.iscoroutine(result):
                     result.close()
                 raise LockUsageError(f"the handler of {type(command).__name__} must not be async")
             return turn.cover(result) if isinstance(result, GeneratorType) else result
+
+    def _refuse(self, command: object, refusal: LockBusy | LockUnavailable) -> Any:
+        # A handler that sent this command may be half done, and "try again" would be wrong.
+        if self._on_refusal is None or self._locks.current() is not None:
+            raise refusal
+        return self._on_refusal(command, refusal)
 
 
 def _rule_for(command: object, call_next: object) -> Rule:

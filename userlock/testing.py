@@ -1,23 +1,24 @@
 """For your own tests: a held lock, an outage or a lost lease on demand, without sleeping."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context, copy_context
-from typing import NoReturn, ParamSpec, Self, TypeVar, Unpack
+from typing import NoReturn, ParamSpec, TypeVar, Unpack
 
 import redis
 
+from ._acquisition.acquisition import Loss
+from ._api.lease import Lease
+from ._api.lock import UserLock
 from ._errors import LockUsageError
 from ._events import Event, EventKind
-from ._hold import TAKEN
-from ._lease import Lease
-from ._lock import UserLock
 from ._options import HoldOptions
 from ._outage import Decision
-from ._runtime.bell import bell_for_caller
-from ._stores.base import Request, Store, StoreDown
+from ._runtime.clock import now
+from ._runtime.parker import parker_for_caller
+from ._stores.base import Failed, Request, Store, StoreDown
+from ._stores.waiters import wake_all
 from ._user import UserLike
 
 __all__ = ["assert_runs_in_turn", "held_by_other", "lose", "outage", "wait_until_queued"]
@@ -53,27 +54,29 @@ def held_by_other(
 @contextmanager
 def outage(locks: UserLock) -> Iterator[None]:
     """During the block, `locks` can't reach its store. Other `UserLock`s still can."""
-    engine = locks._engine()
-    store = engine.store
-    engine.swap_store(_Unreachable(store))
+    manager = locks._manager()
+    store = manager.store
+    manager.store = _Unreachable(store)
+    wake_all()  # so that waiters meet the outage, and later its end, at once
     try:
         yield
     finally:
-        engine.swap_store(store)
-        engine.catch_up()
+        manager.store = store
+        wake_all()
+        manager.releaser.flush()
 
 
 def lose(locks: UserLock, user: UserLike) -> None:
     """Take the lock away from whoever holds `user`. Leases in this process read `lost` at once."""
-    engine, key = locks._engine(), locks.key(user)
-    running = [hold for hold in engine.table.running((engine.address, key)) if not hold.loss()]
-    store = engine.store.real if isinstance(engine.store, _Unreachable) else engine.store
+    manager, key = locks._manager(), locks.key(user)
+    running = [each for each in manager.table.running((manager.address, key)) if not each.loss()]
+    store = manager.store.real if isinstance(manager.store, _Unreachable) else manager.store
     holders = store.inspect(key).holders
     if not running and all(holder.foreign for holder in holders):
         raise LockUsageError(f"no request holds {key!r}, so there is nothing to lose", key=key)
-    for hold in running:
-        hold.lose(TAKEN)
-        hold.report_loss()
+    for acquisition in running:
+        acquisition.lose(Loss.TAKEN)
+        manager.reporter.report_loss(acquisition)
     for holder in holders:
         store.evict(key, holder.id)
 
@@ -95,17 +98,17 @@ def assert_runs_in_turn(
     The second must queue behind the first, and neither may lose its lock.
     """
     __tracebackhide__ = True
-    engine, key = locks._engine(), locks.key(user)
+    manager, key = locks._manager(), locks.key(user)
     calls: list[Future[R]] = []
-    earlier = set(engine.waiting)
+    earlier = set(manager.waiters)
 
     def queued() -> list[Request]:
         for call in calls:
             if call.done():
                 call.result()
                 raise AssertionError(f"the handler ran while another request held {key!r}")
-        new = [each for token, each in engine.waiting.copy().items() if token not in earlier]
-        places = sum(len(engine.store.inspect(k).waiters) for k in {each.key for each in new})
+        new = [w.request for token, w in manager.waiters.copy().items() if token not in earlier]
+        places = sum(len(manager.store.inspect(k).waiters) for k in {each.key for each in new})
         return new if min(len(new), places) >= len(calls) else []
 
     with _events_of(locks) as events, ThreadPoolExecutor(2) as pool, held_by_other(locks, user):
@@ -125,7 +128,7 @@ def assert_runs_in_turn(
 
 @contextmanager
 def _events_of(locks: UserLock) -> Iterator[list[Event]]:
-    reporter, events = locks._engine().reporter, list[Event]()
+    reporter, events = locks._manager().reporter, list[Event]()
     listeners = reporter.listeners
     reporter.listeners = (*listeners, events.append)
     try:
@@ -136,37 +139,38 @@ def _events_of(locks: UserLock) -> Iterator[list[Event]]:
 
 def _wait_for(condition: Callable[[], R], timeout: float, failure: str) -> R:
     __tracebackhide__ = True
-    deadline = time.monotonic() + timeout
+    deadline = now() + timeout
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if now() > deadline:
             raise AssertionError(failure)
-        bell_for_caller().wait(_PACE)  # lets greenlets run, also without the patch
+        parker_for_caller().park(_PACE)  # lets greenlets run, also without the patch
     return value
 
 
 class _Unreachable:
-    def __init__(self, real: Store, *, is_twin: bool = False) -> None:
+    def __init__(self, real: Store) -> None:
         self.real: Store = real.real if isinstance(real, _Unreachable) else real
-        self._is_twin = is_twin
+        self.longest_grant = real.longest_grant
 
-    def acquire(self, *_: object, **__: object) -> NoReturn:
+    def acquire(self, *_: object, **__: object) -> Failed:
         cause = redis.ConnectionError("userlock.testing.outage() has cut the connection")
-        raise StoreDown(f"the store is unavailable: {cause}") from cause
+        error = StoreDown(f"the store is unavailable: {cause}")
+        error.__cause__ = cause
+        return Failed(error)
 
-    inspect = evict = primaries = acquire
+    def inspect(self, *_: object, **__: object) -> NoReturn:
+        raise self.acquire().error
 
-    def claim(self, request: Request) -> None:
-        """It makes no offers."""
+    evict = primaries = inspect
 
-    def renew(self, leases: Sequence[object]) -> list[bool | None]:
-        return [None] * len(leases)
+    def claim(self, *_: object, **__: object) -> None:
+        """The waiter goes on to acquire, and meets the outage there."""
 
-    def release(self, requests: Sequence[Request]) -> list[bool | None]:
-        return [None] * len(requests)
+    def renew(self, renewals: Sequence[object]) -> list[bool | None]:
+        return [None] * len(renewals)
 
-    def twin(self) -> Self:
-        return type(self)(self.real, is_twin=True)
+    def release(self, releases: Sequence[object]) -> list[bool | None]:
+        return [None] * len(releases)
 
     def close(self) -> None:
-        if not self._is_twin:
-            self.real.close()
+        self.real.close()

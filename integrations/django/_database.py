@@ -1,7 +1,7 @@
 """What the lock means for the database: fresh reads after it, and no commit once it is lost."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
@@ -10,10 +10,8 @@ from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.functional import empty
 
-from userlock import Lease, LockLost
-
-watched: ContextVar[tuple[Lease, ...]] = ContextVar("userlock.watched", default=())
-"""The leases without which the caller's transactions must not commit."""
+from userlock import LockLost
+from userlock.adapter import Turn
 
 
 def reload_user_and_session(request: HttpRequest) -> None:
@@ -30,17 +28,25 @@ def reload_user_and_session(request: HttpRequest) -> None:
             raise PermissionDenied("This user no longer exists.") from None
 
 
-def watch_commits() -> None:
+@contextmanager
+def no_commit_once_lost(turn: Turn) -> Iterator[None]:
     """Django has no hook between a view's return and its ATOMIC_REQUESTS commit."""
-    for connection in connections.all():
-        if "userlock_watches" not in vars(connection):
-            commit = partial(_commit_unless_lost, connection.commit, connection.rollback)
-            vars(connection).update(commit=commit, userlock_watches=True)
+    with ExitStack() as stack:
+        for connection in connections.all():
+            if "commit" in vars(connection):
+                stack.callback(setattr, connection, "commit", connection.commit)
+            else:
+                stack.callback(vars(connection).pop, "commit", None)
+            commit = partial(_commit_unless_lost, turn, connection.commit, connection.rollback)
+            vars(connection)["commit"] = commit
+        yield
 
 
-def _commit_unless_lost(commit: Callable[[], None], rollback: Callable[[], None]) -> None:
+def _commit_unless_lost(
+    turn: Turn, commit: Callable[[], None], rollback: Callable[[], None]
+) -> None:
     try:
-        for lease in watched.get():
+        for lease in turn.leases:
             lease.check()
     except LockLost:
         rollback()  # atomic() would do so for a DatabaseError only

@@ -2,14 +2,21 @@
 
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.http import (
+    FileResponse,
+    HttpRequest,
+    HttpResponse,
+    HttpResponseBase,
+    StreamingHttpResponse,
+)
 
-from userlock import LockBusy, LockUnavailable
+from userlock import LockLost
 from userlock.adapter import Turn
 
 from .._http import Refusal, problem_for
@@ -21,9 +28,11 @@ from ._views import View, answer_to, authenticated, rule_for
 log = logging.getLogger("userlock")
 
 _TURN = "_userlock_turn"
+_CUT_OFF = "_userlock_stream"  # keeps it alive for as long as the turn
 _UNSEEN = "_userlock_passed_as_anonymous"
 
-# This thread's last turn, which it owns on its way out through other middleware and the body.
+# The thread owns its turn while the response passes other middleware and is sent. If nobody closes
+# the response, the thread's next request calls this to let go.
 _outgoing: ContextVar[weakref.WeakMethod[Callable[[], None]] | None] = ContextVar(
     "userlock.outgoing", default=None
 )
@@ -45,18 +54,15 @@ class UserLockMiddleware:
         _outgoing.set(None)
 
         turn = vars(request)[_TURN] = Turn()
-        outer = _database.watched.get()
         try:
             _end_on_close(request, turn)
-            response = self._get_response(request)
-            # A server that fails to send a response may never close it. A stream may still be read.
-            _outgoing.set(weakref.WeakMethod(turn.suspend if response.streaming else turn.end))
+            with _database.no_commit_once_lost(turn):
+                response = self._get_response(request)
+            _outgoing.set(weakref.WeakMethod(_how_to_let_go(request, response, turn)))
             _report_if_missed(request)
         except BaseException:
             turn.end()
             raise
-        finally:
-            _database.watched.set(outer)
         return response
 
     def process_view(
@@ -68,23 +74,22 @@ class UserLockMiddleware:
         is_read_only = rule.kind == "read-only"
         seen_as = request if is_read_only else authenticated(request, view, args, kwargs)
         try:
-            turn.take(
+            refusal = turn.take(
                 locks,
                 rule,
                 lambda: None if seen_as is None else user(seen_as),
                 (seen_as, *args),
                 kwargs,
+                on_refusal=partial(_refuse, request),
             )
-        except (LockBusy, LockUnavailable) as refusal:
-            return _refuse(request, refusal)
         except Exception as error:
             if (answer := answer_to(error)) is None:
                 raise
             return answer
+        if refusal is not None:
+            return refusal
         vars(request)[_UNSEEN] = not turn.leases and not is_read_only and seen_as is request
         if turn.leases:
-            _database.watched.set(_database.watched.get() + turn.leases)
-            _database.watch_commits()
             _database.reload_user_and_session(request)
         return None
 
@@ -100,6 +105,42 @@ def _end_on_close(request: HttpRequest, turn: Turn) -> None:
             turn.end()
 
     vars(request)["close"] = close_and_end
+
+
+def _how_to_let_go(
+    request: HttpRequest, response: HttpResponseBase, turn: Turn
+) -> Callable[[], None]:
+    """A server that has gone on to its next request has failed to send this response."""
+    is_file = isinstance(response, FileResponse) and response.file_to_stream is not None
+    if is_file or not isinstance(response, StreamingHttpResponse) or not turn.leases:
+        return turn.end
+    # A test may make another request before it reads a stream, which still needs its lock then.
+    if "_dont_enforce_csrf_checks" in vars(request) or response.is_async:  # set by the test client
+        return turn.suspend
+    vars(request)[_CUT_OFF] = stream = _Stream(response.streaming_content, turn)
+    response.streaming_content = stream
+    return stream.cut_off
+
+
+class _Stream:
+    """Should somebody read on after all, this keeps the view's code from running unlocked."""
+
+    def __init__(self, chunks: Any, turn: Turn) -> None:
+        self._chunks: Iterator[bytes] = iter(chunks)
+        self._turn = turn
+        self._is_cut_off = False
+
+    def cut_off(self) -> None:
+        self._is_cut_off = any(lease.locked or lease.degraded for lease in self._turn.leases)
+        self._turn.end()
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self
+
+    def __next__(self) -> bytes:
+        if self._is_cut_off:
+            raise LockLost("this response's lock ended when its thread began another request")
+        return next(self._chunks)
 
 
 def _report_if_missed(request: HttpRequest) -> None:

@@ -6,7 +6,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from ..support.fleets import Fleet
+from tests.support.fleets import Fleet
+
 from .chart import draw, rounded
 from .contenders import CONTENDERS
 from .growth import STUDIES

@@ -4,7 +4,8 @@ import statistics
 import time
 from itertools import pairwise
 
-from ..support.fleets import ClusterFleet, Fleet, SentinelFleet
+from tests.support.fleets import ClusterFleet, Fleet, SentinelFleet
+
 from .workloads import cpu_of, on_one_core, process, take_turns
 
 

@@ -5,8 +5,8 @@ import statistics
 import time
 from contextlib import ExitStack, contextmanager
 
-from ..support.actors import Program
-from ..test_docs import ROOT
+from tests.support.actors import Program
+from tests.support.manual import ROOT
 
 
 @contextmanager

@@ -9,8 +9,9 @@ import sys
 import time
 from contextlib import contextmanager
 
-from ..support import until
-from ..test_docs import ROOT
+from tests.support import until
+from tests.support.manual import ROOT
+
 from .checker import read_history
 from .network import Network
 from .worker import SETTINGS

@@ -6,7 +6,7 @@ from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass
 
-from ..test_docs import ROOT, examples_in
+from tests.support.manual import ROOT, examples_in
 
 IDLE_AFTER = 0.25  # every user is asked for far more often than this
 

@@ -3,8 +3,8 @@
 import time
 from contextlib import contextmanager
 
-from ..support import until
-from ..support.fleets import (
+from tests.support import until
+from tests.support.fleets import (
     SERVICE,
     ClusterFleet,
     Fleet,
@@ -15,6 +15,7 @@ from ..support.fleets import (
     mend_replication,
     role_of,
 )
+
 from .worker import SETTINGS, USERS
 
 DETECTION_MS = 500

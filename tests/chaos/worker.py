@@ -10,12 +10,15 @@ import time
 
 import redis
 
-from userlock import LockBusy, LockUnavailable, Quorum, UserLock, _hold
+from userlock import LockBusy, LockUnavailable, Quorum, UserLock
+from userlock._acquisition import acquisition, releaser
 from userlock._stores.quorum import store as quorum_store
 
 USERS = 4
 REQUESTS = 3
 SETTINGS = {"lease": 2, "wait": 1, "max_hold": 10, "redis_timeout": 0.4}
+
+unanswered = set()  # the tokens whose release was left to the background
 
 
 def target_of(kind, ports, host):
@@ -46,9 +49,9 @@ def serve(locks, history, seed):
                     valid_until = now if lease.locked else valid_until
                     time.sleep(0.01)
                 note("write", valid_until=valid_until)
-            hold = lease._hold
-            in_time = not hold.request.needs_release and time.monotonic() < hold.valid_until
-            port = hold.request.shard.rpartition(":")[2]  # each worker has a host of its own
+            held = lease._acquisition
+            in_time = held.request.token not in unanswered and time.monotonic() < held.lasts_until
+            port = held.server.rpartition(":")[2]  # each worker has a host of its own
             note("left", lost=lease.lost, answered=in_time, granted_by=port)
         except (LockBusy, LockUnavailable) as error:
             note("refused", error=str(error))
@@ -57,13 +60,24 @@ def serve(locks, history, seed):
 
 def break_the_lock():
     """A holder that counts on more than Redis gave it."""
-    _hold.margin = lambda seconds: -4 * seconds
-    _hold.Hold.lose = lambda *_: None
+    acquisition.margin = lambda seconds: -4 * seconds
+    acquisition.Acquisition.lose = lose_by_the_clock_alone
+
+
+def lose_by_the_clock_alone(self, reason, *step, lose=acquisition.Acquisition.lose):
+    if reason is not acquisition.Loss.TAKEN:
+        lose(self, reason, *step)
+
+
+def note_unanswered(self, work, put=releaser._Background.put):
+    unanswered.add(work.request.token)
+    put(self, work)
 
 
 def main(kind, ports, host, replicas, history_path, seed, is_broken):
     logging.disable()
     quorum_store.QUARANTINE = SETTINGS["lease"]  # as the two are by default
+    releaser._Background.put = note_unanswered
     if is_broken:
         break_the_lock()
     locks = UserLock(target_of(kind, ports, host), replicas=replicas, **SETTINGS)

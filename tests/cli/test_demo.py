@@ -2,10 +2,8 @@ import os
 import re
 import shutil
 import subprocess
-import sysconfig
-from pathlib import Path
 
-USERLOCK = Path(sysconfig.get_path("scripts"), "userlock")
+from tests.support.command import USERLOCK
 
 
 def demo(*arguments, path):

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
+from tests.support.checks import RIGHTS, url_with_rights
+from tests.support.fleets import Fleet
 from userlock._cli import doctor
-
-from ..support.fleets import Fleet
-from ..test_clients import RIGHTS, url_with_rights
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,9 @@ import sys
 
 import pytest
 
+from tests.support import PATIENCE, USER, is_free, throughout, until
+from tests.support.command import USERLOCK
 from userlock.testing import held_by_other, lose, wait_until_queued
-
-from ..support import PATIENCE, USER, is_free, throughout, until
-from .test_demo import USERLOCK
 
 
 @pytest.fixture
@@ -55,8 +54,8 @@ def test_a_signal_is_passed_on(start, locks, trap, status):
 
 def test_a_loss_stops_the_command_and_all_that_it_started(start, locks):
     impatient = (
-        "import sys; from userlock import _cli, _hold; _hold.RENEWALS_PER_LEASE = 150;"
-        "_cli.child.KILL_AFTER = 0.1; sys.exit(_cli.main())"
+        "import sys; from userlock import _cli; from userlock._acquisition import acquisition;"
+        "acquisition.RENEWALS_PER_LEASE = 150; _cli.child.KILL_AFTER = 0.1; sys.exit(_cli.main())"
     )
     script = "trap '' TERM; sleep 60 & echo ready; wait"
     process = start(script, sys.executable, "-c", impatient, stderr=subprocess.PIPE)

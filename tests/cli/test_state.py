@@ -8,12 +8,11 @@ from functools import partial
 
 import pytest
 
+from tests.support import KEY, OTHER, USER, until
+from tests.support.actors import Holder, Task, visit
+from tests.support.command import USERLOCK
+from tests.support.fleets import Fleet
 from userlock.testing import held_by_other, wait_until_queued
-
-from ..support import KEY, OTHER, USER, until
-from ..support.actors import Holder, Task, visit
-from ..support.fleets import Fleet
-from .test_demo import USERLOCK
 
 
 @pytest.fixture(params=["server", "shared_sentinel", "shared_cluster", "quorum"])
@@ -83,7 +82,7 @@ def test_watch_goes_on_until_ctrl_c(server, connect):
 
 
 def test_release_frees_that_holder_only_and_wakes_the_next(userlock, server, connect, monkeypatch):
-    monkeypatch.setattr("userlock._stores.base.PLACE", 600)
+    monkeypatch.setattr("userlock._stores.base.PLACE_TTL", 600)
     monkeypatch.setattr("userlock._stores.base.KEEP_ALIVE", 600)
     locks = connect(server.url, lease=600, wait=100)
     with Holder(locks, resources={"mail"}) as bystander, Holder(locks, resources={"bag"}) as stuck:

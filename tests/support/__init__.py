@@ -5,7 +5,7 @@ import time
 
 from gevent import monkey
 
-from userlock._runtime.process import Process
+from userlock._stores.tokens import Tokens
 from userlock.testing import wait_until_queued
 
 PATCHED = monkey.is_module_patched("socket")
@@ -44,9 +44,15 @@ def is_free(locks, user=USER):
     return not state.holders and not state.waiters
 
 
+def was_granted(lease):
+    """Whether the store gave this lease. Its fence proves that, where the store has fences."""
+    is_quorum = lease._manager.address.startswith("quorum")
+    return bool(lease.user and not lease.degraded if is_quorum else lease.fence)
+
+
 def as_another_process(locks):
     """To Redis, its requests now come from elsewhere, so wake-ups have to be published."""
-    locks._engine().process = Process()
+    locks._manager()._tokens = Tokens()
     return locks
 
 

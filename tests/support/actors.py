@@ -1,6 +1,7 @@
 """Other requests: threads (greenlets under the patch) and processes."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from . import PATCHED, PATIENCE, USER, until
 
-PROGRAMS = Path(__file__).parent.parent / "programs"
+PROGRAMS = Path(__file__).parent / "programs"
 
 
 class Task:
@@ -75,13 +76,18 @@ class Holder:
 
 
 class Program:
-    """One of tests/programs, patched if the suite is, which speaks in lines of JSON."""
+    """One of the programs, patched if the suite is, which speaks in lines of JSON."""
 
-    def __init__(self, name, *arguments, patched=PATCHED, folder=PROGRAMS):
+    def __init__(self, name, *arguments, patched=PATCHED, folder=PROGRAMS, path=None):
         runner = ["-m", "gevent.monkey", "--module"] if patched else ["-m"]
         command = [sys.executable, *runner, name, *map(json.dumps, arguments)]
         self.process = subprocess.Popen(
-            command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command,
+            env=path and {**os.environ, "PYTHONPATH": str(path)},
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
         )
 
     def tell(self, message="go"):

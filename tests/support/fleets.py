@@ -27,7 +27,7 @@ class Fleet:
     def url(self):
         if len(self.servers) == 1:
             return self.servers[0].url
-        return f"redis+quorum://{places_of(self.servers)}"
+        return f"redis+quorum://{endpoints_of(self.servers)}"
 
     def primaries(self):
         return self.servers
@@ -62,7 +62,7 @@ class SentinelFleet(Fleet):
 
     @property
     def url(self):
-        return f"redis+sentinel://{places_of(self.sentinels)}/{SERVICE}"
+        return f"redis+sentinel://{endpoints_of(self.sentinels)}/{SERVICE}"
 
     def new_client(self, **settings):
         sentinel = redis.Sentinel([each.address for each in self.sentinels], **settings)
@@ -128,7 +128,7 @@ class ClusterFleet(Fleet):
 
     @property
     def url(self):
-        return f"redis+cluster://{places_of(self.servers[:3])}"
+        return f"redis+cluster://{endpoints_of(self.servers[:3])}"
 
     def new_client(self, **settings):
         return redis.RedisCluster(*self.servers[0].address, **settings)
@@ -202,8 +202,8 @@ def cluster(server, *arguments):
     return server.client.execute_command("CLUSTER", *arguments)
 
 
-def places_of(servers):
-    return ",".join(server.place for server in servers)
+def endpoints_of(servers):
+    return ",".join(server.endpoint for server in servers)
 
 
 def role_of(server):

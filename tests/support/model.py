@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-PLACE = 2500
+PLACE_TTL = 2500
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Model:
     def acquire(self, ask, queue):
         newcomer = ask.ticket is None
         if ask not in self.holders:
-            ask.expires, ask.claimed = self.now + PLACE, False
+            ask.expires, ask.claimed = self.now + PLACE_TTL, False
             if newcomer:
                 ask.ticket = self.tickets = self.tickets + 1
             self.waiters = sorted({*self.waiters, ask}, key=lambda each: each.ticket)

@@ -34,7 +34,7 @@ class RedisServer:
         self.folder = folder
         self.port = port or free_port()
         self.address = ("127.0.0.1", self.port)
-        self.place = f"127.0.0.1:{self.port}"
+        self.endpoint = f"127.0.0.1:{self.port}"
         self._config = [config] if config else []
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = self.new_client()

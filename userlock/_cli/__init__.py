@@ -6,8 +6,8 @@ import os
 import sys
 from typing import NoReturn
 
+from .._api.lock import UserLock
 from .._errors import LockBusy, LockLost, LockUnavailable, LockUsageError
-from .._lock import UserLock
 from .._options import check_seconds
 from .._stores import is_memory
 from .._stores.base import StoreError

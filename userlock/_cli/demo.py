@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from .._lock import UserLock
+from .._api.lock import UserLock
 from .._stores import is_memory
 from .shop import PLAYERS, STARTING_GOLD, SWORD_PRICE, Shop
 from .throwaway import throwaway_redis

@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .._api.lock import UserLock
 from .._errors import LockUsageError, UserLockError
-from .._lock import UserLock
-from .._scope import Scope
-from .._stores.base import Request, StoreError
+from .._scope import WHOLE_USER
+from .._stores.base import Failed, Release, Renewal, Request, Store, StoreError
 from .._stores.quorum.store import QuorumStore
-from .._stores.redis.record import channel_of
+from .._stores.redis.format import channel_of
 from .._stores.redis.server import Server
+from .._stores.tokens import Tokens
 from .output import print_json, print_table
 from .servers import ask, ask_if_allowed, connection_to
 
@@ -33,7 +34,7 @@ class Finding(NamedTuple):
 
 
 def run_doctor(locks: UserLock, *, as_json: bool) -> int:
-    store = locks._engine().store
+    store = locks._manager().store
     servers, is_quorum = store.primaries(), isinstance(store, QuorumStore)
     reports = [list(_check_server(server, is_quorum=is_quorum)) for server in servers]
     findings = [finding for report in reports for finding in report]
@@ -66,34 +67,38 @@ def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
         return
 
     latency = statistics.median(times)
-    detail = f"{server.place} answers in {latency * 1000:.2f} ms, and a hold takes two round trips"
+    detail = (
+        f"{server.endpoint} answers in {latency * 1000:.2f} ms, and a hold takes two round trips"
+    )
     is_slow = latency > SLOW_ROUND_TRIP
     yield _finding(
         WARNING if is_slow else OK, "latency", detail, "move Redis closer, or relieve it"
     )
     if not can_scan:
         yield Finding(
-            WARNING, "ACL", f"{server.place} refuses SCAN, which `list` needs", "allow +scan"
+            WARNING, "ACL", f"{server.endpoint} refuses SCAN, which `list` needs", "allow +scan"
         )
     if "redis_version" not in about:
-        detail = f"{server.place} refuses INFO, so its version and eviction policy are unknown"
+        detail = f"{server.endpoint} refuses INFO, so its version and eviction policy are unknown"
         yield Finding(WARNING, "ACL", detail, "allow +info")
         return
 
     version = about["redis_version"]
     name = f"Valkey {about['valkey_version']}" if "valkey_version" in about else f"Redis {version}"
     is_old = tuple(map(int, re.findall(r"\d+", version))) < OLDEST_VERSION
-    detail = f"{server.place} runs {name}"
+    detail = f"{server.endpoint} runs {name}"
     yield _finding(DANGER if is_old else OK, "version", detail, "upgrade to 6.2 or later")
     yield _check_eviction(server, about)
     # The one hold below reaches a single shard, and a quorum would outvote this server.
     if 0 < int(about.get("maxmemory", 0)) <= int(about.get("used_memory", 0)):
-        yield Finding(DANGER, "memory", f"{server.place} is full", "raise maxmemory, or free some")
+        yield Finding(
+            DANGER, "memory", f"{server.endpoint} is full", "raise maxmemory, or free some"
+        )
 
 
 def _check_eviction(server: Server, about: dict[str, str]) -> Finding:
     policy = about.get("maxmemory_policy", "unknown")
-    detail = f"{server.place} has maxmemory-policy {policy}"
+    detail = f"{server.endpoint} has maxmemory-policy {policy}"
     if policy == "noeviction":
         return Finding(OK, "eviction", detail)
     fix = "set maxmemory-policy to noeviction, or give locks a server of their own"
@@ -106,15 +111,16 @@ def _check_eviction(server: Server, about: dict[str, str]) -> Finding:
 
 def _check_hold(locks: UserLock) -> Finding:
     """Takes every step that a request can, on a user that nobody else has."""
-    store, user = locks._engine().store, ("doctor", os.urandom(8).hex())
-    waiter = Request(locks.key(user), Scope(), "userlock doctor", lease=1, max_waiters=1)
+    store, user = locks._manager().store, ("doctor", os.urandom(8).hex())
+    waiter = _new_request(locks.key(user), Tokens())
     try:
         with locks.hold(user, label="userlock doctor", wait=0) as lease:
-            assert lease._hold is not None
-            store.acquire(waiter, queue=True)
+            held = lease._acquisition
+            assert held is not None
+            _join_queue(store, waiter)
             locks.inspect(user)
-            waiter.in_doubt = True  # so that it leaves a tombstone
-            steps = [*store.renew([(lease._hold.request, 1)]), *store.release([waiter])]
+            steps = store.renew([Renewal(held.request, held.fence, 1)])
+            steps += store.release([Release(waiter, in_doubt=True)])  # which leaves a tombstone
         if None in steps or lease.lost or locks.inspect(user).holders:
             return Finding(DANGER, "hold", "a renewal or release was refused", ACL_FIX)
     except LockUsageError as error:
@@ -126,18 +132,13 @@ def _check_hold(locks: UserLock) -> Finding:
 
 def _check_wake_up(locks: UserLock, server: Server) -> Finding:
     """Listens as a process of its own would, while the lock is handed to that process."""
-    store, user, process = (
-        locks._engine().store,
-        ("doctor", os.urandom(8).hex()),
-        os.urandom(8).hex(),
-    )
-    waiter = Request(locks.key(user), Scope(), "userlock doctor", lease=1, max_waiters=1)
-    waiter.token = f"{process}-0"
+    store, user, tokens = locks._manager().store, ("doctor", os.urandom(8).hex()), Tokens()
+    waiter = _new_request(locks.key(user), tokens)
     try:
         with connection_to(server) as connection:
-            ask(connection, "SUBSCRIBE", channel_of(process))
+            ask(connection, "SUBSCRIBE", channel_of(tokens.client))
             with locks.hold(user, label="userlock doctor", wait=0):
-                store.acquire(waiter, queue=True)
+                _join_queue(store, waiter)
                 released_at = time.monotonic()
             if connection.can_read(WAKE_UP_PATIENCE):
                 delay = (time.monotonic() - released_at) * 1000
@@ -146,10 +147,19 @@ def _check_wake_up(locks: UserLock, server: Server) -> Finding:
     except (UserLockError, StoreError) as error:
         detail = f"waiters will poll every 50 ms: {error}"
     finally:
-        store.release([waiter])
+        store.release([Release(waiter)])
     return Finding(
         WARNING, "wake-up", detail, "allow &userlock:wake:* +subscribe +publish in the ACL"
     )
+
+
+def _new_request(key: str, tokens: Tokens) -> Request:
+    return Request(key, tokens.new(), WHOLE_USER, "userlock doctor", 1, 1, os.getpid())
+
+
+def _join_queue(store: Store, request: Request) -> None:
+    if isinstance(answer := store.acquire(request, True, None), Failed):
+        raise answer.error
 
 
 def _finding(level: str, check: str, detail: str, fix: str) -> Finding:

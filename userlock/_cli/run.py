@@ -2,13 +2,13 @@
 
 import os
 import signal
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from .._hold import EXPIRED
-from .._lease import Lease
-from .._lock import UserLock
+from .._acquisition.acquisition import Loss
+from .._api.lease import Lease
+from .._api.lock import UserLock
+from .._runtime.clock import now
 from .._user import MAX_NAME_LENGTH, User
 from . import child
 from .output import complain
@@ -34,9 +34,10 @@ def run_command(locks: UserLock, user: User, command: list[str], wait: float) ->
 
 def _will_last(lease: Lease) -> bool:
     """Whether there would be time to stop the command before another request can enter."""
-    hold, now = lease._hold, time.monotonic()
-    assert hold is not None
-    # At first, one that was woken counts on less.
-    if hold.began_at + child.KILL_AFTER < now and hold.valid_until < now + child.KILL_AFTER:
-        hold.lose(EXPIRED)
+    acquisition = lease._acquisition
+    assert acquisition is not None and acquisition.entered_at is not None
+    # A woken waiter counts on less at first, until its claim has been answered.
+    is_settled = now() > acquisition.entered_at + child.KILL_AFTER
+    if is_settled and acquisition.lasts_until < now() + child.KILL_AFTER:
+        acquisition.lose(Loss.EXPIRED)
     return not lease.lost

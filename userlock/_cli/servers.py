@@ -7,21 +7,21 @@ from typing import Any
 from redis import RedisError, ResponseError
 from redis.exceptions import MovedError
 
+from .._stores.redis.connection import Connection
 from .._stores.redis.faults import fault_from
-from .._stores.redis.link import Link
 from .._stores.redis.server import Server
 
 
 @contextmanager
 def connection_to(server: Server) -> Iterator[Any]:
     try:
-        with closing(Link(server)) as link:
-            connection = link.connected()
+        with closing(Connection(server)) as ours:
+            connection = ours.connected()
             # Such a node would answer for its own keys alone.
             if not server.is_routed and b"cluster_enabled:1" in ask_if_allowed(
                 connection, "INFO", "cluster"
             ):
-                raise MovedError(f"0 {server.place}")
+                raise MovedError(f"0 {server.endpoint}")
             yield connection
     except RedisError as error:
         raise fault_from(error, server) from error

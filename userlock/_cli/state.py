@@ -6,9 +6,10 @@ import time
 from dataclasses import asdict
 from urllib.parse import unquote
 
+from .._api.lock import UserLock
+from .._contender import Contender, Inspection
 from .._errors import LockUnavailable, LockUsageError
-from .._lock import UserLock
-from .._stores.base import Contender, Inspection, StoreError
+from .._stores.base import StoreError
 from .._stores.quorum.store import QuorumStore
 from .._stores.redis.server import Server
 from .._user import User
@@ -62,7 +63,7 @@ def release_holder(locks: UserLock, user: User, holder_id: str, *, as_json: bool
     holders = {holder.id: holder for holder in locks.inspect(user).holders}
     if holder_id in holders and holders[holder_id].foreign:
         raise LockUsageError(f"another service holds {user}, and its lock is never touched")
-    if holder_id not in holders or not locks._engine().store.evict(locks.key(user), holder_id):
+    if holder_id not in holders or not locks._manager().store.evict(locks.key(user), holder_id):
         raise LockUsageError(f"{holder_id!r} does not hold {user}; see `userlock status`")
     holder = holders[holder_id]
     if as_json:
@@ -77,7 +78,7 @@ def release_holder(locks: UserLock, user: User, holder_id: str, *, as_json: bool
 
 def _locked_users(locks: UserLock) -> tuple[set[User], bool]:
     """Also says whether enough servers answered for that to be all of them."""
-    store = locks._engine().store
+    store = locks._manager().store
     servers = store.primaries()
     users: set[User] = set()
     failures = []

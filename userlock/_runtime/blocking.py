@@ -6,7 +6,6 @@ That is in an event loop, and in a finalizer or signal handler that interrupted 
 import asyncio
 import inspect
 import sys
-import threading
 import traceback
 
 from .._errors import LockUsageError
@@ -16,27 +15,20 @@ from . import native
 class Reentered(LockUsageError):
     """Going on would mean waiting for the very code that this call interrupted."""
 
-
-def reentered() -> Reentered:
-    return Reentered(
-        "this call interrupted another call to userlock; "
-        "take the lock outside signal handlers and finalizers"
-    )
-
-
-def unheld(mutex: threading.RLock) -> threading.RLock:
-    """`mutex`, for a `with` whose body can't be entered twice."""
-    if mutex._is_owned():  # type: ignore[attr-defined]
-        raise reentered()
-    return mutex
+    def __init__(
+        self,
+        message: str = "this call interrupted another call to userlock; "
+        "take the lock outside signal handlers and finalizers",
+    ) -> None:
+        super().__init__(message)
 
 
 def may_block() -> bool:
     """False where only a finalizer can be calling: in gevent's hub, or on a thread of ours."""
-    hub = native.current_hub()
+    hub = native.current_hub() if "gevent" in sys.modules else None
     if hub is not None and hub is native.current_greenlet():
         return False
-    return native.thread_id() not in native.own_threads
+    return "on_end" not in native.this_thread.__dict__
 
 
 def refuse_asyncio_task() -> None:
@@ -48,4 +40,13 @@ def refuse_asyncio_task() -> None:
         raise LockUsageError(
             "a hold inside an asyncio task would block the event loop; "
             "run the handler in a thread, for example with asyncio.to_thread()"
+        )
+
+
+def refuse_late_eventlet_patch() -> None:
+    """The locks that were imported before eventlet's patch would block all its green threads."""
+    if native.is_patched_by_eventlet() and not native.IMPORTED_UNDER_EVENTLET:
+        raise LockUsageError(
+            "userlock was imported before eventlet.monkey_patch(); "
+            "patch before that import, or use gevent, for which the order does not matter"
         )

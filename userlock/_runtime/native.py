@@ -22,10 +22,12 @@ new_reentrant_lock: Callable[[], threading.RLock] = _unpatched("RLock")
 new_thread_local: Callable[[], threading.local] = _unpatched("_local")
 thread_id: Callable[[], int] = _unpatched("get_ident")
 _start_new_thread = _unpatched("start_new_thread")
-_this_thread = new_thread_local()
-own_threads: set[int] = set()
-"""The ids of the running threads that `start_thread` started."""
-os.register_at_fork(after_in_child=own_threads.clear)
+this_thread = new_thread_local()
+"""On a thread that `start_thread` started, its `on_end` is a list of clean-ups.
+
+A set of thread ids would not do: uWSGI forks without Python's hooks, and a worker's threads then
+get the ids that ours had in the master.
+"""
 
 
 def start_thread(target: Callable[[], None]) -> None:
@@ -34,11 +36,8 @@ def start_thread(target: Callable[[], None]) -> None:
 
 
 def _run_own_thread(target: Callable[[], None]) -> None:
-    try:
-        own_threads.add(thread_id())
-        target()
-    finally:
-        own_threads.discard(thread_id())
+    this_thread.on_end = []
+    target()
 
 
 def caller() -> object:
@@ -47,7 +46,17 @@ def caller() -> object:
         greenlet = sys.modules["greenlet"].getcurrent()
         if greenlet.parent is not None:
             return greenlet
-    return _this_thread.__dict__
+    return this_thread.__dict__
+
+
+def running_task() -> tuple[int, object]:
+    """The running thread's id, and its running greenlet if it has a hub.
+
+    Without a hub the greenlet is left out: collecting a plain thread's greenlet after the thread's
+    end can crash Python.
+    """
+    has_hub = "gevent" in sys.modules and current_hub() is not None
+    return thread_id(), current_greenlet() if has_hub else None
 
 
 def prepare_for_socket() -> None:
@@ -64,7 +73,9 @@ def prepare_for_socket() -> None:
 
 
 def tidy_up_thread() -> None:
-    """Drop what gevent and `logging` made for this thread; neither sees it end."""
+    """Run this thread's clean-ups, and drop what gevent and `logging` made for it."""
+    while this_thread.on_end:
+        this_thread.on_end.pop()()
     if (hub := current_hub()) is not None:
         hub.destroy(destroy_loop=True)
         if hub:  # destroy() can leave its greenlet suspended, which nothing would ever collect
@@ -76,6 +87,14 @@ def is_patched() -> bool:
     """Whether sockets are gevent's, and so belong to the hub of the thread that made them."""
     modules = sys.modules
     return "gevent.monkey" in modules and modules["gevent.monkey"].is_module_patched("socket")
+
+
+def is_patched_by_eventlet() -> bool:
+    patcher = sys.modules.get("eventlet.patcher")
+    return patcher is not None and bool(patcher.is_monkey_patched("thread"))
+
+
+IMPORTED_UNDER_EVENTLET = is_patched_by_eventlet()
 
 
 def current_hub() -> Any:

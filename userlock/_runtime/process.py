@@ -1,6 +1,5 @@
 """State that belongs to one process, so that a forked child starts afresh."""
 
-import itertools
 import os
 from collections.abc import Callable
 from os import getpid
@@ -12,12 +11,10 @@ T = TypeVar("T")
 class Process:
     """`process.pid == getpid()` says whether this is still the running one."""
 
-    __slots__ = ("name", "pid", "serials")
+    __slots__ = ("pid",)
 
     def __init__(self) -> None:
         self.pid = getpid()
-        self.name = os.urandom(8).hex()  # no other process has it, on any host
-        self.serials = itertools.count(10**15)  # all of one length
 
 
 # Keyed by pid, because a server that forks from C (uWSGI) may skip Python's fork hooks.

@@ -1,9 +1,14 @@
 """Closes the one gap in which an interrupt can skip a `with` block's clean-up."""
 
+import sys
 import weakref
 from collections.abc import Callable
+from dis import opmap
 from functools import partial
 from typing import Any
+
+# The instruction with which a `with` statement fetches `__exit__`, up to Python 3.13 and since.
+_WITH = opmap.get("BEFORE_WITH") or opmap["LOAD_SPECIAL"]
 
 
 class WatchedExit:
@@ -20,7 +25,8 @@ class WatchedExit:
     def __get__(self, manager: Any, owner: object = None) -> Callable[..., None]:
         if manager is None:
             return self._method
-        bound = partial(self._method, manager)
-        if not manager._entered:
+        bound, frame = partial(self._method, manager), sys._getframe(1)
+        # A debugger also fetches and drops attributes, and that must release nothing.
+        if frame.f_code.co_code[frame.f_lasti] == _WITH and not manager._entered:
             manager._exit_watch = weakref.ref(bound, manager._abandon)
         return bound

@@ -5,15 +5,16 @@ import time
 import weakref
 from collections.abc import Callable
 from math import inf
-from time import monotonic
 
 from .._log import log
 from . import native
-from .bell import ThreadBell
+from .clock import now
+from .parker import ThreadParker
 from .process import PerProcess
 
-LONGEST_NAP = 0.3  # sooner than a woken waiter's first renewal, which so needs no wake-up
-LINGER = 10.0
+# This is sooner than a woken waiter's first renewal, so its entry need not wake the renewer.
+LONGEST_SLEEP = 0.3
+LINGER = 10.0  # an idle thread ends after so many seconds
 
 
 class Worker:
@@ -33,15 +34,15 @@ class Worker:
         self._step = step
         self._on_thread_end = on_thread_end
         self._on_process_exit = on_process_exit
-        self._bell = ThreadBell()
-        self._turn = native.new_lock()  # threads started in a race run one after the other
+        self._parker = ThreadParker()
+        self._only_thread = native.new_lock()  # threads started in a race run one after the other
         self._running = False
         self._stopping = False
         self.wakes_at = inf
-        _workers.get().add(self)
+        _workers.get()[self] = None
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._parker.unpark()
         if not self._running:
             try:
                 self._running = True
@@ -58,18 +59,19 @@ class Worker:
     def stop(self, patience: float) -> None:
         """From now on, end the thread as soon as it is idle. Wait a while for that."""
         self._stopping = True
-        self._bell.ring()
-        wait_until(lambda: not self._running and not self._turn.locked(), patience)
+        self._parker.unpark()
+        wait_until(lambda: not self._running and not self._only_thread.locked(), patience)
 
     def _main(self) -> None:
-        with self._turn:
+        with self._only_thread:
             try:
                 while True:
                     self._running = True
                     self._work_until_idle()
                     self._running = False
                     self.wakes_at = inf
-                    # Work that came just before those two lines counted on this thread.
+                    # Whoever added work just before those two lines saw a running thread, and
+                    # started no other.
                     if self._step_safely() is None:
                         return
             finally:
@@ -77,36 +79,39 @@ class Worker:
                 native.tidy_up_thread()
 
     def _work_until_idle(self) -> None:
-        last_busy = monotonic()
+        last_busy = now()
         while True:
-            # Promised before the step, so that work which the step misses is not slept through.
-            self.wakes_at = monotonic() + LONGEST_NAP
+            # Set before the step: a caller whose work the step misses compares its time with this.
+            self.wakes_at = now() + LONGEST_SLEEP
             due = self._step_safely()
             if due is not None:
-                last_busy = monotonic()
+                last_busy = now()
                 self.wakes_at = min(self.wakes_at, due)
-            elif self._stopping or monotonic() > last_busy + LINGER:
+            elif self._stopping or now() > last_busy + LINGER:
                 return
-            self._bell.wait(self.wakes_at - monotonic())
+            self._parker.park(self.wakes_at - now())
 
     def _step_safely(self) -> float | None:
         try:
             return self._step()
         except BaseException:  # a log handler may raise anything, and this thread must go on
             log.exception("userlock's background work failed, and will be tried again")
-            return None if self._stopping else monotonic() + 1
+            return None if self._stopping else now() + 1
 
 
-_workers: PerProcess[weakref.WeakSet[Worker]] = PerProcess(weakref.WeakSet)
+_workers: PerProcess[weakref.WeakKeyDictionary[Worker, None]] = PerProcess(
+    weakref.WeakKeyDictionary
+)
 
 
 @atexit.register
 def _wind_down() -> None:
-    for worker in list(_workers.get()):
+    # Newest first, as a worker may leave a last report with one that was made before it.
+    for worker in reversed(list(_workers.get())):
         worker._on_process_exit()
 
 
 def wait_until(condition: Callable[[], bool], patience: float) -> None:
-    deadline = monotonic() + patience
-    while not condition() and monotonic() < deadline:
+    deadline = now() + patience
+    while not condition() and now() < deadline:
         time.sleep(0.001)

@@ -7,14 +7,15 @@ from typing import NamedTuple
 from .._errors import LockUsageError
 from .base import OnBreaker, Store
 from .memory import memory_store
-from .quorum.members import Quorum, quorum_in
+from .quorum.config import Quorum, quorum_in
 from .quorum.store import QuorumStore
+from .redis.discovery import Discovery
 from .redis.node import Node
 from .redis.router import Router
-from .redis.scout import Scout
 from .redis.server import Server
 from .redis.store import RedisStore
 from .redis.targets import servers_of
+from .tokens import tokens_for
 
 __all__ = ["Backend", "Quorum", "backend_for", "is_memory"]
 
@@ -44,7 +45,7 @@ def backend_for(target: object, timeout: float, replicas: int) -> Backend:
         if replicas:
             raise LockUsageError("a Quorum's servers are independent, so it takes no replicas=")
         nodes = target._servers(timeout)
-        address = f"quorum {sorted((node.place, node.db) for node in nodes)}"
+        address = f"quorum {sorted((node.endpoint, node.db) for node in nodes)}"
         return Backend(
             address, repr(target), partial(QuorumStore, address, nodes, target._quarantine)
         )
@@ -52,8 +53,9 @@ def backend_for(target: object, timeout: float, replicas: int) -> Backend:
     servers = servers_of(target, timeout, replicas)
 
     def open_store(on_breaker: OnBreaker) -> Store:
+        client_name = tokens_for(servers.identity).client
         if isinstance(servers, Server):
-            return RedisStore(Node(servers, on_breaker), needs_replicas=replicas > 0)
-        return RedisStore(Router(Scout(servers), on_breaker), needs_replicas=replicas > 0)
+            return RedisStore(Node(servers, on_breaker), client_name)
+        return RedisStore(Router(Discovery(servers), on_breaker), client_name)
 
     return Backend(servers.identity, servers.description, open_store)

@@ -1,129 +1,22 @@
-"""What the lock asks of a store, and the records that pass between them."""
+"""What the lock asks of a store, and the values that pass between them."""
 
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from .._runtime.bell import Bell, bell_for_caller
-from .._runtime.process import PerProcess, Process, this_process
+from .._contender import Contender, Inspection
+from .._errors import LockUsageError
+from .._runtime.process import PerProcess
 from .._scope import Scope
 
-PLACE = 2.0
-"""Seconds that a place in the queue, or the reservation it becomes, outlives its last request."""
+PLACE_TTL = 2.0
+"""Seconds that a place in the queue, or the reservation it becomes, outlives the last acquire."""
 KEEP_ALIVE = 0.5
-"""The longest that a waiter stays silent."""
+"""The longest that a waiter goes without an acquire."""
 POLL = 0.05
-"""The pace of re-checks when no wake-up can be expected."""
+"""The time between a waiter's acquires when no wake-up can be expected."""
 
-waiting: PerProcess[dict[str, "Request"]] = PerProcess(dict)
-"""This process's waiting requests by token, for a store that learns whose turn it is."""
 hostname = PerProcess(socket.gethostname)
-
-
-def wake_all() -> None:
-    for request in waiting.get().copy().values():
-        request.wake()
-
-
-class Request:
-    """One try for one key, from its first command to its release."""
-
-    __slots__ = (
-        "_bell", "_is_woken", "claim", "fence", "good_for", "in_doubt", "key", "label", "lease",
-        "max_waiters", "offer", "parts", "place", "process", "scope", "shard", "standing", "ticket",
-        "token",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        key: str,
-        scope: Scope,
-        label: str,
-        lease: float,
-        max_waiters: int,
-        process: Process | None = None,
-    ) -> None:
-        self.key = key
-        self.scope = scope
-        self.label = label
-        self.lease = lease
-        self.max_waiters = max_waiters
-        self.process = process = process or this_process()
-        # Chosen before anything is sent, so that a resent command knows its own earlier write.
-        self.token = f"{process.name}-{next(process.serials)}"
-        self._bell: Bell | None = None  # most requests never sleep
-        self._is_woken = False
-
-        # The store keeps these, and errs towards "something is there" if it is interrupted.
-        self.ticket = 0  # its rank in the queue, kept for a rejoin
-        self.fence = 0
-        self.standing = False  # it may hold the lock or a place
-        self.in_doubt = False  # an acquire went unanswered, and may yet run
-        self.place: tuple[float, int] | None = None  # when last kept: by our clock, and server µs
-        self.offer: tuple[int, int] | None = None  # a wake-up's fence, and its end in server ms
-        self.claim: tuple[float, Callable[[], bool]] | None = None  # when sent; has it succeeded?
-        self.good_for = lease  # the longest that one grant or renewal may be counted on
-        self.shard = ""  # requests with different shards can fail apart from each other
-        self.parts: Any = None  # whatever else the store has worked out for it
-
-    @property
-    def needs_release(self) -> bool:
-        return self.standing or self.in_doubt
-
-    def wake(self) -> None:
-        self._is_woken = True
-        if self._bell is not None:
-            self._bell.ring()
-
-    def sleep(self, seconds: float) -> None:
-        """Until it is woken, which may have happened already."""
-        if self._bell is None:
-            self._bell = bell_for_caller()
-            if self._is_woken:
-                return
-        self._bell.wait(seconds)
-
-    def describe(self, age: float, time_left: float | None = None) -> "Contender":
-        about = (self.token, self.label, hostname.get(), self.process.pid)
-        return Contender(*about, age, time_left, self.scope.resources, self.scope.shared)
-
-
-@dataclass(frozen=True, slots=True)
-class Contender:
-    """A holder or a waiter. Of another service's holder, only `time_left` may be known."""
-
-    id: str
-    label: str
-    host: str | None
-    pid: int | None
-    age: float | None
-    time_left: float | None = None  # of a holder's lease, if it is not renewed
-    resources: frozenset[str] | None = None
-    shared: bool = False
-    foreign: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Inspection:
-    """A user's holders in the order granted, and waiters in the order they will be served."""
-
-    holders: list[Contender]
-    waiters: list[Contender]
-
-
-class Busy(NamedTuple):
-    """The answer to an acquire that was not granted."""
-
-    held_elsewhere: bool
-    recheck: float  # ask again within this many seconds, woken or not
-    will_wake: bool = True
-    queue_full: bool = False
-    holders: Sequence[Contender] = ()  # given to one that does not stay in the queue
-
-
-OnBreaker = Callable[[str, BaseException | None], None]
-"""Told a server's description, and why its breaker has opened, or None when it has closed."""
 
 
 class StoreError(Exception):
@@ -133,35 +26,123 @@ class StoreError(Exception):
 class StoreDown(StoreError):
     """An outage, and the only failure that may fail open."""
 
-    saw_holder = False  # the user was last seen held by another process
-
 
 class Unconfirmed(StoreDown):
     """The primary granted the lock, but its replicas did not confirm that."""
 
 
+class Request(NamedTuple):
+    """What one acquisition asks for. It is the same in every command, up to the release."""
+
+    key: str
+    token: str  # chosen before anything is sent, so that a resent command finds its earlier write
+    scope: Scope
+    label: str
+    lease: float
+    max_waiters: int
+    pid: int
+
+    def describe(self, age: float, time_left: float | None = None) -> Contender:
+        about = (self.token, self.label, hostname.get(), self.pid)
+        return Contender(*about, age, time_left, self.scope.resources, self.scope.shared)
+
+
+class Place(NamedTuple):
+    """When an acquire last kept a waiter's place in the queue."""
+
+    kept_at: float  # by our clock, before the acquire was sent
+    server_us: int  # by the server's, when it ran
+
+
+class Offer(NamedTuple):
+    """What a wake-up says: the lock is reserved for this waiter."""
+
+    fence: int
+    ends_ms: int  # by the server's clock
+
+
+class Claim(Protocol):
+    """A command that turns a reservation into a full lease. It was sent, and not waited for."""
+
+    def is_confirmed(self) -> bool:
+        """Whether the store has said yes by now. It does not block, and any thread may ask."""
+
+
+# The three answers to an acquire. `in_doubt` says that a copy of the command went unanswered, and
+# may have run or may yet. `server` tells apart the servers that can fail independently.
+
+
+class Granted(NamedTuple):
+    fence: int  # 0 if the store has none
+    seconds: float  # that may be counted on, from before the store was asked
+    server: str = ""
+    in_doubt: bool = False
+    ticket: int = 0
+    claim: Claim | None = None  # until that is confirmed, `seconds` are the reservation's
+
+
+class Busy(NamedTuple):
+    is_queued: bool  # the store keeps something of this request, until it is released
+    recheck: float  # ask again within this many seconds, woken or not
+    held_elsewhere: bool = False  # by a holder that this process's own table does not have
+    will_wake: bool = True
+    queue_full: bool = False
+    holders: Sequence[Contender] = ()  # given to a request that does not stay in the queue
+    server: str = ""
+    in_doubt: bool = False
+    ticket: int = 0  # its rank in the queue, with which it rejoins if its place expires
+    place: Place | None = None
+
+
+class Failed(NamedTuple):
+    error: StoreError | LockUsageError  # the latter when the set-up is at fault
+    server: str = ""
+    in_doubt: bool = False
+    held_elsewhere: bool = False  # as the store last saw it
+
+
+Answer: TypeAlias = Granted | Busy | Failed
+
+
+class Renewal(NamedTuple):
+    request: Request
+    fence: int
+    seconds: float
+
+
+class Release(NamedTuple):
+    request: Request
+    fence: int = 0
+    in_doubt: bool = False  # an acquire may still arrive, so a tombstone must stop it
+
+
+OnBreaker = Callable[[str, BaseException | None], None]
+"""Told a server's description, and why its breaker has opened, or None when it has closed."""
+
+
 class Store(Protocol):
-    """Every step is atomic, and safe to repeat."""
+    """Every step is atomic and safe to repeat, and any thread or greenlet may take it."""
 
-    def acquire(self, request: Request, queue: bool) -> Busy | None:
-        """Grant a full lease and return None, or else keep (`queue`) or give up a place.
+    longest_grant: float
+    """The most that one grant or renewal may be counted on, whatever the lease."""
 
-        Raises `StoreError`, or `LockUsageError` when the set-up is at fault.
+    def acquire(self, request: Request, queue: bool, previous: Granted | Busy | None) -> Answer:
+        """Grant a full lease, or else keep (`queue`) or give up a place in the queue.
+
+        `previous` is the last answer that the store gave to this request.
         """
 
-    def claim(self, request: Request) -> float | None:
-        """Take up `request.offer` without waiting for the answer, if that is safe.
+    def claim(self, request: Request, queued: Busy, offer: Offer) -> Granted | None:
+        """Take up an offer without waiting for the answer, or return None if that is not safe."""
 
-        Returns the seconds from before this call for which the lock is certain.
-        """
-
-    def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
+    def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
         """Extend each grant to so many seconds from now. False: it is gone. None: no answer."""
 
-    def release(self, requests: Sequence[Request]) -> list[bool | None]:
+    def release(self, releases: Sequence[Release]) -> list[bool | None]:
         """Give up each lock or place. False: its grant was not there. None: no answer."""
 
-    def inspect(self, key: str) -> Inspection: ...
+    def inspect(self, key: str) -> Inspection:
+        """Raises `StoreError` or `LockUsageError`, as do the next two."""
 
     def evict(self, key: str, holder_id: str) -> bool:
         """Free one holder without its knowledge, and say whether it was there."""
@@ -169,11 +150,13 @@ class Store(Protocol):
     def primaries(self) -> Sequence[Any]:
         """The Redis servers that have locks now."""
 
-    def twin(self) -> "Store":
-        """The same locks through connections of its own."""
-
     def close(self) -> None:
         """End background work and connections. Later calls still work, and leave none open."""
+
+
+def needs_release(answer: Granted | Busy | None) -> bool:
+    """Whether the store kept a lock or a place when it gave this answer."""
+    return answer is not None and (isinstance(answer, Granted) or answer.is_queued)
 
 
 def margin(seconds: float) -> float:

@@ -3,13 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 
-from .._runtime import native
-from .._runtime.blocking import unheld
+from .._contender import Contender, Inspection
+from .._runtime import clock, native
+from .._runtime.mutex import not_reentrant
 from .._runtime.process import PerProcess
 from .._scope import Scope
 from . import base
-from .base import Busy, Contender, Inspection, Request
+from .base import Busy, Granted, Offer, Release, Renewal, Request
+from .waiters import wake
 
 
 @dataclass(slots=True, eq=False)
@@ -25,85 +28,79 @@ class _Entry:
 
 
 class MemoryStore:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    longest_grant = inf
+
+    def __init__(self, clock: Callable[[], float] = clock.now) -> None:
         self._clock = clock
-        self._mutex = native.new_reentrant_lock()
+        self._mutex, self._is_in_use = native.new_reentrant_lock(), False
         self._entries: dict[str, list[_Entry]] = {}  # by key, in ticket order
         self._last_number = 0
 
-    def acquire(self, request: Request, queue: bool) -> Busy | None:
-        with unheld(self._mutex):
-            now = self._clock()
-            request.standing = True
-            entry = self._find(request, now) or self._join(request, now)
-            if not entry.fence:
-                entry.expires = now + base.PLACE
-            entries = self._settle(request.key, now, asking=entry)
-            if entry.fence:
-                if not entry.claimed:
-                    entry.since, entry.expires, entry.claimed = now, now, True
-                entry.expires = max(entry.expires, now + request.lease)
-                request.fence = entry.fence
-                return None
+    @not_reentrant
+    def acquire(
+        self, request: Request, queue: bool, previous: Granted | Busy | None
+    ) -> Granted | Busy:
+        now, ticket = self._clock(), previous.ticket if previous else 0
+        entry = self._find(request, now) or self._join(request, ticket, now)
+        if not entry.fence:
+            entry.expires = now + base.PLACE_TTL
+        entries = self._settle(request.key, now, asking=entry)
+        if entry.fence:
+            if not entry.claimed:
+                entry.since, entry.expires, entry.claimed = now, now, True
+            entry.expires = max(entry.expires, now + request.lease)
+            return Granted(entry.fence, request.lease, ticket=ticket)
 
-            first_expiry = min(each.expires for each in entries if each.fence)
-            waiters = sum(not each.fence for each in entries)
-            full = queue and not request.ticket and waiters > request.max_waiters
-            holders = []
-            if full or not queue:
-                holders = [_contender(each, now) for each in entries if each.fence]
-                self._leave(request, now)
-            else:
-                request.ticket = entry.ticket
-            recheck = min(base.KEEP_ALIVE, first_expiry - now)
-            return Busy(held_elsewhere=False, recheck=recheck, queue_full=full, holders=holders)
+        first_expiry = min([each.expires for each in entries if each.fence])
+        recheck = min(base.KEEP_ALIVE, first_expiry - now)
+        waiting = sum([not each.fence for each in entries])
+        is_full = queue and not ticket and waiting > request.max_waiters
+        if queue and not is_full:
+            return Busy(is_queued=True, recheck=recheck, ticket=entry.ticket)
+        holders = [_contender(each, now) for each in entries if each.fence]
+        self._leave(request, now)
+        return Busy(False, recheck, queue_full=is_full, holders=holders, ticket=ticket)
 
-    def claim(self, request: Request) -> None:
-        """It makes no offers."""
+    def claim(self, request: Request, queued: Busy, offer: Offer) -> None:
+        """Its wake-ups carry no offer, as an acquire costs no round trip here."""
 
-    def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
-        renewed: list[bool | None] = []
-        with unheld(self._mutex):
-            now = self._clock()
-            for request, seconds in leases:
-                if entry := self._grant(request, now):
-                    entry.expires = max(entry.expires, now + seconds)
-                renewed.append(entry is not None)
+    @not_reentrant
+    def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
+        now, renewed = self._clock(), list[bool | None]()
+        for request, fence, seconds in renewals:
+            if entry := self._grant(request, fence, now):
+                entry.expires = max(entry.expires, now + seconds)
+            renewed.append(entry is not None)
         return renewed
 
-    def release(self, requests: Sequence[Request]) -> list[bool | None]:
-        found: list[bool | None] = []
-        with unheld(self._mutex):
-            now = self._clock()
-            for request in requests:
-                found.append(self._grant(request, now) is not None)
-                self._leave(request, now)
+    @not_reentrant
+    def release(self, releases: Sequence[Release]) -> list[bool | None]:
+        now, found = self._clock(), list[bool | None]()
+        for request, fence, _ in releases:
+            found.append(self._grant(request, fence, now) is not None)
+            self._leave(request, now)
         return found
 
+    @not_reentrant
     def inspect(self, key: str) -> Inspection:
-        with unheld(self._mutex):
-            now = self._clock()
-            entries = sorted(self._live(key, now), key=lambda entry: entry.fence)
-            return Inspection(
-                holders=[_contender(entry, now) for entry in entries if entry.fence],
-                waiters=[_contender(entry, now) for entry in entries if not entry.fence],
-            )
+        now = self._clock()
+        entries = sorted(self._live(key, now), key=lambda entry: entry.fence)
+        return Inspection(
+            holders=[_contender(entry, now) for entry in entries if entry.fence],
+            waiters=[_contender(entry, now) for entry in entries if not entry.fence],
+        )
 
+    @not_reentrant
     def evict(self, key: str, holder_id: str) -> bool:
-        with unheld(self._mutex):
-            now = self._clock()
-            for entry in self._live(key, now):
-                if entry.fence and entry.request.token == holder_id:
-                    self._entries[key].remove(entry)
-                    self._settle(key, now)
-                    return True
-            return False
+        now = self._clock()
+        for entry in self._live(key, now):
+            if entry.fence and entry.request.token == holder_id:
+                self._leave(entry.request, now)
+                return True
+        return False
 
     def primaries(self) -> Sequence[object]:
         return ()
-
-    def twin(self) -> "MemoryStore":
-        return self
 
     def close(self) -> None:
         """There is nothing to end, and other locks may share this store."""
@@ -113,26 +110,24 @@ class MemoryStore:
 
     def _find(self, request: Request, now: float) -> _Entry | None:
         for entry in self._live(request.key, now):
-            if entry.request is request:
+            if entry.request.token == request.token:
                 return entry
         return None
 
-    def _grant(self, request: Request, now: float) -> _Entry | None:
+    def _grant(self, request: Request, fence: int, now: float) -> _Entry | None:
         entry = self._find(request, now)
-        return entry if entry and entry.claimed and entry.fence == request.fence else None
+        return entry if entry and entry.claimed and entry.fence == fence else None
 
-    def _join(self, request: Request, now: float) -> _Entry:
-        ticket = request.ticket or self._next_number()
-        entry = _Entry(request, ticket, since=now, expires=now + base.PLACE)
+    def _join(self, request: Request, ticket: int, now: float) -> _Entry:
+        entry = _Entry(request, ticket or self._next_number(), now, now + base.PLACE_TTL)
         entries = [*self._live(request.key, now), entry]
         self._entries[request.key] = sorted(entries, key=lambda each: each.ticket)
         return entry
 
     def _leave(self, request: Request, now: float) -> None:
-        others = [e for e in self._live(request.key, now) if e.request is not request]
-        self._entries[request.key] = others
+        live = self._live(request.key, now)
+        self._entries[request.key] = [e for e in live if e.request.token != request.token]
         self._settle(request.key, now)
-        request.standing = False
 
     def _settle(self, key: str, now: float, asking: _Entry | None = None) -> list[_Entry]:
         """Reserve the lock for each waiter that conflicts with no holder and no earlier waiter."""
@@ -145,7 +140,7 @@ class MemoryStore:
             if not entry.fence and not any(map(scope.conflicts_with, ahead)):
                 entry.since, entry.fence = now, self._next_number()
                 if entry is not asking:
-                    entry.request.wake()
+                    wake(entry.request.token)
             ahead.add(scope)
         return entries
 

@@ -1,21 +1,23 @@
-"""The store on a quorum. Every node is asked at once, and the first majority decides."""
+"""The store on a quorum. Every voter is asked at once, and the first majority decides."""
 
 import os
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from ..._runtime.errand import Errand
-from ..._scope import Scope
-from ..base import POLL, Busy, Inspection, OnBreaker, Request, StoreDown, waiting
+from ..._contender import Contender, Inspection
+from ..._runtime.clock import now
+from ..._runtime.completion import Completion
+from ..._scope import WHOLE_USER
+from .. import base
+from ..base import Answer, Busy, Failed, Granted, Offer, OnBreaker, Release, Renewal, Request
 from ..memory import memory_store
-from ..redis.calls import Evict, Inspect
+from ..redis.calls import EvictCall, InspectCall
 from ..redis.server import Server
-from .courier import LAGS_AFTER, Ballot, Courier, Job
 from .tally import Tally, Vote
+from .voter import LAGS_AFTER, Ballot, Job, Voter
 
 T = TypeVar("T", bound=Tally)
 
@@ -24,222 +26,197 @@ QUARANTINE = 15.0  # not the lease, which may differ between the holder and the 
 _random = random.SystemRandom()  # forked workers and seeded programs must not retry in step
 
 
-class _Sighting:
-    """Until when this process's requests take their user to be held by another process."""
+class _HeldElsewhere:
+    """Until when this process's requests take one user to be held by another process."""
 
     until = 0.0
 
-    def is_current(self) -> bool:
-        return monotonic() < self.until
+    def __bool__(self) -> bool:
+        return now() < self.until
 
 
-class _Turn(Request):
-    """A request as it stands in this process's queue, where it takes the whole user."""
+class _Candidate:
+    """What the store keeps of one request, from its first acquire to its release."""
 
-    __slots__ = ("_sleeper",)
+    __slots__ = ("ballots", "held_elsewhere", "is_doubtful", "local_answer", "request")
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request.key, Scope(), request.label, request.lease, request.max_waiters)
-        self._sleeper = request.token
-
-    def wake(self) -> None:
-        if request := waiting.get().get(self._sleeper):
-            request.wake()
-
-
-class _Parts:
-    """A request's turn among this process's requests, and its present try's ballots."""
-
-    __slots__ = ("ballots", "has_queued", "is_doubtful", "sighting", "turn")
-
-    def __init__(self, request: Request, sighting: _Sighting) -> None:
-        self.turn = _Turn(request)
-        self.sighting = sighting
-        self.ballots: list[Ballot] = []
-        self.has_queued = False
-        self.is_doubtful = False  # young servers granted it
+    def __init__(self, request: Request, held_elsewhere: _HeldElsewhere) -> None:
+        self.request = request._replace(scope=WHOLE_USER)
+        self.held_elsewhere = held_elsewhere
+        self.local_answer: Granted | Busy | None = None  # the last, from this process's queue
+        self.ballots: list[Ballot] = []  # of the present try, one for each voter
+        self.is_doubtful = False  # it won with votes from quarantine
 
 
 class QuorumStore:
-    """A user's requests queue inside the process, and only the first of them asks the nodes."""
+    """A user's requests queue inside the process, and only the first of them asks the voters."""
 
     def __init__(
         self, address: str, nodes: Sequence[Server], quarantine: float | None, on_breaker: OnBreaker
     ) -> None:
-        self._couriers = [Courier(node, on_breaker) for node in nodes]
+        self._voters = [Voter(node, on_breaker) for node in nodes]
         self._is_strict = quarantine is not None
-        self._quarantine = quarantine or QUARANTINE
-        self._turns = memory_store(f"\0{address}")
-        self._sightings: WeakValueDictionary[str, _Sighting] = WeakValueDictionary()
+        # A longer grant would outlast the quarantine of a server that forgot it.
+        self.longest_grant = self._quarantine = quarantine or QUARANTINE
+        self._local_queue = memory_store(f"\0{address}")
+        self._candidates: dict[str, _Candidate] = {}  # by token
+        self._held_elsewhere: WeakValueDictionary[str, _HeldElsewhere] = WeakValueDictionary()
 
-    def acquire(self, request: Request, queue: bool) -> Busy | None:
-        if request.parts is None:
-            request.parts = _Parts(request, self._sightings.setdefault(request.key, _Sighting()))
-        parts: _Parts = request.parts
-        request.standing = True
-        # A longer lease would outlast the quarantine of a server that forgot it.
-        request.good_for = min(request.lease, self._quarantine)
-        if busy := self._turns.acquire(parts.turn, queue=queue):
-            parts.has_queued = True
-            return busy._replace(held_elsewhere=parts.sighting.is_current())
-        if parts.has_queued and queue:
-            parts.has_queued = False
-            return _try_later(parts)  # or other processes would never get a turn
+    def acquire(self, request: Request, queue: bool, previous: Granted | Busy | None) -> Answer:
+        # Every answer asks for a release, as only that removes the candidate.
+        if (candidate := self._candidates.get(request.token)) is None:
+            shared = self._held_elsewhere.setdefault(request.key, _HeldElsewhere())
+            candidate = self._candidates[request.token] = _Candidate(request, shared)
+        held_elsewhere, before = candidate.held_elsewhere, candidate.local_answer
+        local = candidate.local_answer = self._local_queue.acquire(candidate.request, queue, before)
+        if isinstance(local, Busy):
+            return local._replace(is_queued=True, held_elsewhere=bool(held_elsewhere))
+        if isinstance(before, Busy) and queue:
+            # Were it to follow its predecessor at once, no other process would ever find a gap.
+            return _try_later(candidate)
 
-        vote = self._put_to_vote(parts)
+        vote = self._put_to_vote(candidate)
         has_majority = len(vote.answered) >= vote.majority
         if vote.is_held_elsewhere() and not vote.is_won():
-            parts.sighting.until = monotonic() + self._quarantine
+            held_elsewhere.until = now() + self._quarantine
         elif has_majority:
-            parts.sighting.until = 0.0
+            held_elsewhere.until = 0.0
         if vote.is_won():
-            parts.is_doubtful = not vote.is_certain
-            return None
-        self._give_back(parts)
+            candidate.is_doubtful = not vote.is_certain
+            return Granted(fence=0, seconds=min(request.lease, self.longest_grant))
+        self._give_back(candidate)
         if vote.is_opposed and has_majority:
-            return _try_later(parts)._replace(holders=vote.holders())
-        self._turns.release([parts.turn])  # those behind it have policies of their own
-        failure = self._in_quarantine() if has_majority else vote.failure()
-        if isinstance(failure, StoreDown):
-            failure.saw_holder = parts.sighting.is_current()
-        raise failure
+            return _try_later(candidate, vote.holders())
+        # Those behind it in this process have policies of their own to ask.
+        self._local_queue.release([Release(request)])
+        error = self._in_quarantine() if has_majority else vote.failure()
+        return Failed(error, in_doubt=True, held_elsewhere=bool(held_elsewhere))
 
-    def claim(self, request: Request) -> None:
-        """It makes no offers."""
+    def claim(self, request: Request, queued: Busy, offer: Offer) -> None:
+        """Its wake-ups carry no offer."""
 
-    def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
-        self._turns.renew([(request.parts.turn, seconds) for request, seconds in leases])
-        errand = Errand()
-        asked = [
-            [
-                courier.renew(ballot, seconds, errand.bell)
-                for courier, ballot in self._pairs(request.parts)
-            ]
-            for request, seconds in leases
-        ]
-        hope_until = monotonic() + min(request.good_for for request, _ in leases) / 5
-        return [self._verdict(errand, jobs, hope_until=hope_until) for jobs in asked]
+    def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
+        completion, asked = Completion(), []
+        for request, _, seconds in renewals:
+            candidate = self._candidates.get(request.token)  # None if its release has overtaken
+            if candidate and isinstance(local := candidate.local_answer, Granted):
+                self._local_queue.renew([Renewal(request, local.fence, seconds)])
+            pairs = self._pairs(candidate)
+            asked.append([voter.renew(each, seconds, completion.parker) for voter, each in pairs])
+        shortest = min(self.longest_grant, *[each.request.lease for each in renewals])
+        hope_until = now() + shortest / 5
+        return [bool(jobs) and self._verdict(completion, jobs, hope_until) for jobs in asked]
 
-    def release(self, requests: Sequence[Request]) -> list[bool | None]:
-        errand = Errand()
-        started = [request.parts for request in requests if request.parts]
-        asked = {parts: self._withdraw(parts, errand) for parts in started}
-        self._turns.release([parts.turn for parts in started])
-        found: list[bool | None] = []
-        for request in requests:
-            jobs = asked.get(request.parts)
-            # Among young servers, a single one that still has the key would block the next hold.
-            gone = (
-                not jobs or self._verdict(errand, jobs, hear_all=request.parts.is_doubtful) is False
-            )
-            found.append(not gone)  # never None: the couriers keep trying by themselves
-            request.standing = False
+    def release(self, releases: Sequence[Release]) -> list[bool | None]:
+        completion = Completion()
+        candidates = [self._candidates.get(each.request.token) for each in releases]
+        asked = [self._withdraw(candidate, completion) for candidate in candidates]
+        self._local_queue.release(releases)
+        found: list[bool | None] = []  # never None, as each voter has a backlog of its own
+        for release, candidate, jobs in zip(releases, candidates, asked, strict=True):
+            self._candidates.pop(release.request.token, None)
+            # Among servers in quarantine, a single one that still has the key blocks the next hold.
+            hear_all = candidate is not None and candidate.is_doubtful
+            found.append(bool(jobs) and self._verdict(completion, jobs, 0, hear_all) is not False)
         return found
 
     def inspect(self, key: str) -> Inspection:
-        tally = self._ask_all(lambda: Inspect(key))
+        tally = self._ask_all(lambda: InspectCall(key))
         seen = [holder for job in tally.answered for holder in job.answer.holders]
         votes, unheard = Counter(holder.id for holder in seen), tally.size - len(tally.answered)
         holders = {each.id: each for each in seen if votes[each.id] + unheard >= tally.majority}
-        here = self._turns.inspect(key)
+        here = self._local_queue.inspect(key)
         trying = [each for each in here.holders if not any(h.startswith(each.id) for h in holders)]
         return Inspection(list(holders.values()), trying + here.waiters)
 
     def evict(self, key: str, holder_id: str) -> bool:
-        tally = self._ask_all(lambda: Evict(key, holder_id))
-        for turn in self._turns.inspect(key).holders:
-            if holder_id.startswith(turn.id):
-                self._turns.evict(key, turn.id)
+        tally = self._ask_all(lambda: EvictCall(key, holder_id))
+        for holder in self._local_queue.inspect(key).holders:
+            if holder_id.startswith(holder.id):
+                self._local_queue.evict(key, holder.id)
         return tally.count(True) > 0
 
     def primaries(self) -> list[Server]:
-        return [courier.server for courier in self._couriers]
-
-    def twin(self) -> "_Borrowed":
-        return _Borrowed(self)
+        return [voter.server for voter in self._voters]
 
     def close(self) -> None:
-        for courier in self._couriers:
-            courier.close()
+        for voter in self._voters:
+            voter.close()
 
-    def _in_quarantine(self) -> StoreDown:
-        return StoreDown(
+    def _in_quarantine(self) -> base.StoreDown:
+        return base.StoreDown(
             "too few of the quorum's servers can vote: one that has just started may have "
             f"forgotten a lock, and is in quarantine for {self._quarantine:g} s"
         )
 
-    def _ask_all(self, make: Callable[[], Inspect | Evict]) -> Tally:
-        errand = Errand()
-        jobs = [courier.ask(make, errand.bell) for courier in self._couriers]
-        tally = _wait_for(errand, lambda: Tally(self._couriers, jobs), Tally.is_complete)
+    def _ask_all(self, make: Callable[[], InspectCall | EvictCall]) -> Tally:
+        completion = Completion()
+        jobs = [voter.ask(make, completion.parker) for voter in self._voters]
+        tally = _wait_for(completion, lambda: Tally(self._voters, jobs), Tally.is_complete)
         if len(tally.answered) < tally.majority:
             raise tally.failure()
         return tally
 
-    def _put_to_vote(self, parts: _Parts) -> Vote:
-        if not parts.ballots:
+    def _put_to_vote(self, candidate: _Candidate) -> Vote:
+        if not candidate.ballots:
             # A token for each try, or a late copy of one's release would free the next one's grant.
-            token = parts.turn.token + os.urandom(4).hex()
-            parts.ballots = [Ballot(parts.turn, token) for _ in self._couriers]
-        errand, young_since = Errand(), monotonic() - self._quarantine
-        jobs = [courier.acquire(ballot, errand.bell) for courier, ballot in self._pairs(parts)]
+            token = candidate.request.token + os.urandom(4).hex()
+            request = candidate.request._replace(token=token)
+            candidate.ballots = [Ballot(request) for _ in self._voters]
+        completion, young_since = Completion(), now() - self._quarantine
+        jobs = [voter.acquire(each, completion.parker) for voter, each in self._pairs(candidate)]
         return _wait_for(
-            errand,
-            lambda: Vote(self._couriers, jobs, young_since, strict=self._is_strict),
+            completion,
+            lambda: Vote(self._voters, jobs, young_since, strict=self._is_strict),
             Vote.is_decided,
         )
 
-    def _give_back(self, parts: _Parts) -> None:
-        errand = Errand()
-        granted = [ballot.standing for ballot in parts.ballots]
-        jobs = self._withdraw(parts, errand)
-        parts.ballots = []
-        awaited = [each for each in zip(self._couriers, jobs, granted, strict=True) if each[2]]
-        while False in [job.done or courier.lags() for courier, job, _ in awaited]:
-            errand.nap(LAGS_AFTER / 4)
+    def _give_back(self, candidate: _Candidate) -> None:
+        """Release what a lost vote has taken, and wait for the voters that had granted it."""
+        completion = Completion()
+        granted = [ballot.is_granted for ballot in candidate.ballots]
+        jobs = self._withdraw(candidate, completion)
+        candidate.ballots = []
+        awaited = [each for each in zip(self._voters, jobs, granted, strict=True) if each[2]]
+        while False in [job.done or voter.lags() for voter, job, _ in awaited]:
+            completion.sleep(LAGS_AFTER / 4)
 
-    def _withdraw(self, parts: _Parts, errand: Errand) -> list[Job]:
-        return [courier.release(ballot, errand.bell) for courier, ballot in self._pairs(parts)]
+    def _withdraw(self, candidate: _Candidate | None, completion: Completion) -> list[Job]:
+        return [voter.release(each, completion.parker) for voter, each in self._pairs(candidate)]
 
-    def _pairs(self, parts: _Parts) -> list[tuple[Courier, Ballot]]:
-        return list(zip(self._couriers, parts.ballots, strict=False))
+    def _pairs(self, candidate: _Candidate | None) -> list[tuple[Voter, Ballot]]:
+        return list(zip(self._voters, candidate.ballots if candidate else (), strict=False))
 
     def _verdict(
-        self, errand: Errand, jobs: Sequence[Job], *, hear_all: bool = False, hope_until: float = 0
+        self, completion: Completion, jobs: Sequence[Job], hope_until: float, hear_all: bool = False
     ) -> bool | None:
         """What a majority says of a grant: True that it is there, False that it is not.
 
-        Before `hope_until`, even a node that lags is waited for if it could tip the balance.
+        Before `hope_until`, even a voter that lags is waited for if it could tip the balance.
         """
 
         def is_decided(tally: Tally) -> bool:
             if max(tally.count(True), tally.count(False)) >= tally.majority and not hear_all:
                 return True
-            return tally.has_heard_all() if monotonic() < hope_until else tally.is_complete()
+            return tally.has_heard_all() if now() < hope_until else tally.is_complete()
 
-        tally = _wait_for(errand, lambda: Tally(self._couriers, jobs), is_decided)
+        tally = _wait_for(completion, lambda: Tally(self._voters, jobs), is_decided)
         if tally.count(True) >= tally.majority:
             return True
         return False if tally.count(False) >= tally.majority else None
 
 
-class _Borrowed:
-    """The couriers have threads of their own, so the keeper can use the callers'."""
-
-    def __init__(self, store: QuorumStore) -> None:
-        self.acquire, self.renew, self.release = store.acquire, store.renew, store.release
-        self.inspect, self.twin = store.inspect, store.twin
-        self.claim, self.evict, self.primaries = store.claim, store.evict, store.primaries
-
-    def close(self) -> None:
-        """The lender closes them."""
-
-
-def _wait_for(errand: Errand, count: Callable[[], T], is_decided: Callable[[T], bool]) -> T:
+def _wait_for(completion: Completion, count: Callable[[], T], is_decided: Callable[[T], bool]) -> T:
     while not is_decided(tally := count()):
-        errand.nap(LAGS_AFTER / 4)
+        completion.sleep(LAGS_AFTER / 4)
     return tally
 
 
-def _try_later(parts: _Parts) -> Busy:
-    return Busy(parts.sighting.is_current(), recheck=_random.uniform(0, POLL), will_wake=False)
+def _try_later(candidate: _Candidate, holders: Sequence[Contender] = ()) -> Busy:
+    return Busy(
+        is_queued=True,
+        recheck=_random.uniform(0, base.POLL),
+        held_elsewhere=bool(candidate.held_elsewhere),
+        will_wake=False,
+        holders=holders,
+    )

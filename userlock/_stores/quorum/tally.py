@@ -3,24 +3,25 @@
 from collections.abc import Sequence
 from math import inf
 
+from ..._contender import Contender
 from ..._errors import LockUsageError
-from ..base import Busy, Contender, StoreDown
-from .courier import Courier, Job
+from ..base import Busy, Granted, StoreDown, StoreError
+from .voter import Job, Voter
 
 STARTED_TOGETHER = 3.0  # seconds; a server's age is known to within two
 
 
 class Tally:
-    """The answers so far to one question, with a job for each courier."""
+    """The answers so far to one question, with a job for each voter."""
 
-    def __init__(self, couriers: Sequence[Courier], jobs: Sequence[Job]) -> None:
+    def __init__(self, voters: Sequence[Voter], jobs: Sequence[Job]) -> None:
         self.size = len(jobs)
         self.majority = self.size // 2 + 1
-        done = [job.done for job in jobs]  # read once, as the couriers go on
+        done = [job.done for job in jobs]  # read once, as the voters go on
         finished = [job for job, is_done in zip(jobs, done, strict=True) if is_done]
-        self.errors = [job.answer for job in finished if isinstance(job.answer, Exception)]
-        self.answered = [job for job in finished if not isinstance(job.answer, Exception)]
-        self._pending = [each for each, is_done in zip(couriers, done, strict=True) if not is_done]
+        self.errors = [job.error for job in finished if job.error is not None]
+        self.answered = [job for job in finished if job.error is None]
+        self._pending = [each for each, is_done in zip(voters, done, strict=True) if not is_done]
 
     def count(self, answer: object) -> int:
         return [job.answer for job in self.answered].count(answer)
@@ -31,10 +32,10 @@ class Tally:
     def is_complete(self) -> bool:
         """Whether a majority has answered or failed, and only nodes that lag are left."""
         has_majority = max(len(self.answered), self._outages()) >= self.majority
-        all_lag = False not in [courier.lags() for courier in self._pending]
+        all_lag = False not in [voter.lags() for voter in self._pending]
         return self.has_heard_all() or (has_majority and all_lag)
 
-    def failure(self) -> Exception:
+    def failure(self) -> StoreError | LockUsageError:
         """Why no majority answered. A refusal is never passed off as an outage."""
         refusals = [error for error in self.errors if not isinstance(error, StoreDown)]
         if refusals and self._outages() < self.majority:
@@ -57,13 +58,13 @@ class Vote(Tally):
     """The answers to an acquire. A server started after `young_since` may have forgotten one."""
 
     def __init__(
-        self, couriers: Sequence[Courier], jobs: Sequence[Job], young_since: float, *, strict: bool
+        self, voters: Sequence[Voter], jobs: Sequence[Job], young_since: float, *, strict: bool
     ) -> None:
-        super().__init__(couriers, jobs)
+        super().__init__(voters, jobs)
         if len({job.run_id for job in self.answered}) < len(self.answered):
             raise LockUsageError("two nodes of this Quorum are the same server")
         self._strict = strict
-        self._grants = [job for job in self.answered if job.answer is None]
+        self._grants = [job for job in self.answered if isinstance(job.answer, Granted)]
         self._young = [job for job in self._grants if _start_of(job) > young_since]
         self.is_opposed = len(self._grants) < len(self.answered)
         self.is_certain = len(self._grants) - len(self._young) >= self.majority
@@ -82,7 +83,7 @@ class Vote(Tally):
         return len(self._grants) - len(late) >= self.majority and self.is_complete()
 
     def holders(self) -> list[Contender]:
-        refusals = [job.answer for job in self.answered if job.answer is not None]
+        refusals = [job.answer for job in self.answered if isinstance(job.answer, Busy)]
         return list({each.id: each for busy in refusals for each in busy.holders}.values())
 
     def is_decided(self) -> bool:

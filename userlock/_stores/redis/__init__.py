@@ -1,1 +1,1 @@
-"""Locks on one Redis server."""
+"""Locks on a Redis server, a Sentinel service or a cluster."""

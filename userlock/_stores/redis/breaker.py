@@ -1,42 +1,45 @@
 """One server's circuit breaker: during an outage, new callers hear of it at once."""
 
 from collections.abc import Sequence
-from time import monotonic
 
 from redis import RedisError
 
 from ..._log import log
+from ..._runtime.clock import now
 from ..._runtime.worker import Worker
 from ..base import OnBreaker
-from .calls import Acquire, Call, Probe
+from .calls import AcquireCall, Call, ProbeCall
+from .connection import Connection
 from .faults import TooFewReplicas, fault_from, is_outage
-from .link import Link
 from .server import Server
 
 FAILURES_TO_OPEN = 5
 PROBE_INTERVAL = 0.25
-FORGET_AFTER = 60.0  # with no caller for so long, probing stops and the next one finds out
+FORGET_AFTER = 60.0  # with no caller for so long, it closes, and the next caller finds out
 
 
 class Breaker:
     """Probes run in the background. Left to callers, they would keep the breaker open through
     a quiet spell, and the first double tap after it would fail open on a healthy server.
+
+    `on_change` hears of an opening from the caller that caused it. It hears of the closing from
+    that thread, whatever the reason for it, and only after it has heard of the opening.
     """
 
     def __init__(self, server: Server, on_change: OnBreaker) -> None:
-        self.on_change = on_change
-        self._is_announced = False
+        self._on_change = on_change
         self._server = server
-        self._link = Link(server)
+        self._connection = Connection(server)
         self._worker = Worker(
-            self._probe, on_thread_end=self._link.close, on_process_exit=self.close
+            self._step, on_thread_end=self._connection.close, on_process_exit=self.close
         )
         self.failures = 0
         self._last_error = RedisError()
-        self._last_key = ""  # one that the ACL is known to be about
+        self._last_key = ""  # the probe uses a caller's key, since an ACL may forbid any other
         self._last_caller = 0.0
         self._next_probe = 0.0
-        self._stopped = False
+        self._opening: dict[str, object] = {}  # names the call that reports the present opening
+        self._owes_closing = self._stopped = False
 
     def is_open(self) -> bool:
         return self.failures >= FAILURES_TO_OPEN and not self._stopped
@@ -45,7 +48,7 @@ class Breaker:
         """The error for a new caller, if the breaker is open."""
         if not self.is_open():
             return None
-        self._last_caller = monotonic()
+        self._last_caller = now()
         self._worker.wake_by(self._next_probe)
         return self._last_error
 
@@ -54,66 +57,73 @@ class Breaker:
         if not self.is_open():
             return calls
         for call in calls:
-            # One with a place must be able to keep it.
-            is_new = isinstance(call, Acquire) and not call.request.standing
-            if is_new and (error := self.refusal()):
+            # A waiter is let through, or its place in the queue would expire.
+            if isinstance(call, AcquireCall) and call.is_newcomer and (error := self.refusal()):
                 call.finish(error, self._server)
         return [call for call in calls if not call.done]
 
     def record(self, calls: Sequence[Call]) -> None:
         """Note how the acquires among finished calls went."""
         for call in calls:
-            if not isinstance(call, Acquire):
+            if not isinstance(call, AcquireCall):
                 continue
             if is_outage(call.reply, self._server):
                 self._note_failure(call)
-            elif self.failures and not self._skips_replicas(call):
+            elif self.failures and not self._leaves_replicas_untested(call):
                 # Also after a refused password, which an open breaker would pass off as an outage.
                 self._note_recovery()
-
-    def forget(self) -> None:
-        """The server has been replaced, and an alert on its breaker should end."""
-        self._announce(None)
 
     def close(self, *, wait: bool = True) -> None:
         self._stopped = True
         self._worker.stop(patience=3 * self._server.timeout if wait else 0)
 
-    def _skips_replicas(self, call: Call) -> bool:
-        """A "busy" says nothing of the replicas."""
+    def _leaves_replicas_untested(self, call: Call) -> bool:
+        """The outage is a lack of replicas, and the reply is a "busy", which waits for none."""
         return isinstance(self._last_error, TooFewReplicas) and isinstance(call.reply, list)
 
     def _note_failure(self, call: Call) -> None:
         self._last_error, self._last_key = call.reply, call.key
-        self._last_caller = monotonic()
-        self._next_probe = monotonic() + PROBE_INTERVAL
+        self._last_caller = now()
+        self._next_probe = now() + PROBE_INTERVAL
         self.failures += 1
         if self.failures == 1:
             log.warning("%s", fault_from(call.reply, self._server))
         if self.is_open():
             self._worker.wake()
-            self._announce(call.reply)
+            self._report_opening()
 
     def _note_recovery(self) -> None:
         self.failures = 0
         log.info("%s answers again", self._server.description)
-        self._announce(None)
 
-    def _announce(self, cause: RedisError | None) -> None:
-        was_open, self._is_announced = self._is_announced, cause is not None
-        if was_open != (cause is not None):
-            self.on_change(self._server.description, cause)
-
-    def _probe(self) -> float | None:
-        if self.is_open() and monotonic() >= self._next_probe:
-            call = Probe(self._last_key)
-            self._link.exchange([call])
-            self._next_probe = monotonic() + PROBE_INTERVAL
-            if not is_outage(call.reply, self._server):
-                self._note_recovery()
-            elif monotonic() > self._last_caller + FORGET_AFTER:
-                self.failures = FAILURES_TO_OPEN - 1
+    def _step(self) -> float | None:
+        if self.is_open() and now() >= self._next_probe:
+            self._probe()
+        if self._owes_closing and not self.is_open():
+            self._owes_closing = False
+            self._on_change(self._server.description, None)
+            self._opening.clear()
         if self.is_open():
+            self._report_opening()  # it may have opened again while its closing was reported
             return self._next_probe
-        self._link.close()
+        self._connection.close()
         return None
+
+    def _probe(self) -> None:
+        call = ProbeCall(self._last_key)
+        self._connection.exchange([call])
+        self._next_probe = now() + PROBE_INTERVAL
+        if not is_outage(call.reply, self._server):
+            self._note_recovery()
+        elif now() > self._last_caller + FORGET_AFTER:
+            self.failures = FAILURES_TO_OPEN - 1
+
+    def _report_opening(self) -> None:
+        this_call = object()
+        try:
+            if self._opening.setdefault("by", this_call) is this_call:
+                self._on_change(self._server.description, self._last_error)
+        finally:
+            if self._opening.get("by") is this_call:
+                self._owes_closing = True
+                self._worker.wake()

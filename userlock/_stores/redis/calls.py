@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from time import monotonic
 from typing import Any, ClassVar
 
 from redis import RedisError
 
+from ..._contender import Contender, Inspection
+from ..._runtime.clock import now
 from .. import base
-from ..base import Busy, Contender, Inspection, Request
+from ..base import Answer, Busy, Failed, Granted, Place, Release, Renewal, Request, needs_release
 from . import lua
 from .faults import fault_from
-from .record import FOREIGN, contender_from, keys_of, pass_on
+from .format import FOREIGN, contender_from, deliver_wake_up, keys_of
 from .server import Server
 from .wire import entry_of, keys_and_entry, milliseconds, number, opening, pack, terms
 
@@ -21,7 +22,7 @@ _ZERO = pack(0)
 
 
 class Call:
-    """One run of a script. Every script is safe to send twice."""
+    """One run of a script, on its way to a server and back. Every script is safe to send twice."""
 
     script: ClassVar[lua.Script]
     key: str
@@ -45,8 +46,8 @@ class Call:
     def send_source(self) -> None:
         self.start = opening(self.script, self.words, with_source=True)
 
-    def promises(self, reply: object) -> bool:
-        """Whether `reply` is a promise, which counts only once the replicas have it."""
+    def needs_replicas(self, reply: object) -> bool:
+        """Whether `reply` promises the lock, and so counts only once the replicas have it."""
         return False
 
     def has_one_key(self) -> bool:
@@ -63,98 +64,85 @@ class Call:
         self.start = opening(self.script, self.words)
 
 
-class Acquire(Call):
+class AcquireCall(Call):
     script, words = lua.ACQUIRE, 11
     start = opening(script, words)
 
-    def __init__(self, request: Request, queue: bool) -> None:
-        self.request = request
+    def __init__(self, request: Request, queue: bool, previous: Granted | Busy | None) -> None:
         self.key = request.key
-        self._asked_at = monotonic()
-        request.parts = request.parts or keys_and_entry(request)
+        self.is_newcomer = previous is None or not needs_release(previous)
+        self._lease = request.lease
+        self._ticket = previous.ticket if previous else 0
+        self._asked_at = now()
         self.arguments = (
-            request.parts
-            + terms(request.lease, base.PLACE if queue else 0, request.max_waiters)
-            + (number(request.ticket) if request.ticket else _ZERO)
+            keys_and_entry(request)
+            + terms(request.lease, base.PLACE_TTL if queue else 0, request.max_waiters)
+            + (number(self._ticket) if self._ticket else _ZERO)
         )
-        request.place = None
-        # Assume the worst until the reply is recorded, in case the caller is killed before that.
-        self._was_in_doubt, request.in_doubt = request.in_doubt, True
 
-    def promises(self, reply: object) -> bool:
+    def needs_replicas(self, reply: object) -> bool:
         return isinstance(reply, int)
 
-    def result(self) -> Busy | None:
-        request, reply = self.request, self.reply
+    def result(self) -> Answer:
+        reply, server, in_doubt = self.reply, self.server.endpoint, self.unanswered > 0
         if type(reply) is int:
-            request.standing, request.fence = True, reply
-            request.in_doubt = self._was_in_doubt or self.unanswered > 0
-            return None
-        request.standing = request.standing or not isinstance(reply, RedisError)
-        request.in_doubt = self._was_in_doubt or self.unanswered > 0
+            return Granted(reply, self._lease, server, in_doubt, self._ticket)
         if isinstance(reply, RedisError):
-            raise fault_from(reply, self.server)
+            return Failed(fault_from(reply, self.server), server, in_doubt)
 
         outcome, ticket, holder, first_expiry_ms, server_us, *described = reply
-        request.standing = outcome == b"queued"
-        if request.standing:
-            request.ticket, request.place = int(ticket), (self._asked_at, server_us)
+        is_queued = outcome == b"queued"
         # Nobody announces a foreign release, or the expiry of a dead holder.
         recheck = base.POLL if holder == b"foreign" else first_expiry_ms / 1000
         return Busy(
-            held_elsewhere=holder != b"here",
+            is_queued,
             recheck=min(recheck, _until_next_keep_alive()),
+            held_elsewhere=holder != b"here",
             will_wake=False,
             queue_full=outcome == b"full",
             holders=[FOREIGN] if holder == b"foreign" else _contenders(*described),
+            server=server,
+            in_doubt=in_doubt,
+            ticket=int(ticket) if is_queued else self._ticket,
+            place=Place(self._asked_at, server_us) if is_queued else None,
         )
 
 
-class Renew(Call):
+class RenewCall(Call):
+    """It also claims a reservation."""
+
     script, words = lua.RENEW, 5
     start = opening(script, words)
 
-    def __init__(self, request: Request, seconds: float) -> None:
+    def __init__(self, renewal: Renewal) -> None:
+        request, fence, seconds = renewal
         self.key = request.key
         # With a single key, it is served also while a cluster moves the key's slot.
-        self.arguments = pack(1, self.key, entry_of(request), request.fence, milliseconds(seconds))
+        self.arguments = pack(1, self.key, entry_of(request), fence, milliseconds(seconds))
 
-    def promises(self, reply: object) -> bool:
+    def needs_replicas(self, reply: object) -> bool:
         return reply == 1
 
     def result(self) -> bool | None:
         return None if isinstance(self.reply, RedisError) else bool(self.reply)
 
 
-class Claim(Call):
-    """Makes a reservation a lease. It is done as soon as it is sent."""
-
-    script, words = lua.RENEW, 9
-    start = opening(script, words)
-
-    def __init__(self, request: Request) -> None:
-        self.key, self.shard = request.key, request.shard
-        self.arguments = request.parts + number(request.fence) + number(milliseconds(request.lease))
-
-
-class Release(Call):
+class ReleaseCall(Call):
     script, words = lua.RELEASE, 9
     start = opening(script, words)
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
+    def __init__(self, release: Release) -> None:
+        request, fence, in_doubt = self._release = release
         self.key = request.key
         self.arguments = (
-            (request.parts or keys_and_entry(request))
-            + number(request.fence)
-            + (number(TOMBSTONE_MS) if request.in_doubt else _ZERO)
+            keys_and_entry(request) + number(fence) + (number(TOMBSTONE_MS) if in_doubt else _ZERO)
         )
 
     def narrow_to_one_key(self) -> bool:
-        request = self._request
-        if self.has_one_key() or request.in_doubt or not request.fence:
+        request, fence, in_doubt = self._release
+        if self.has_one_key() or in_doubt or not fence:
             return False
-        self._set([self.key], entry_of(request), request.fence, 0)
+        self._set([self.key], entry_of(request), fence, 0)
         return True
 
     def result(self) -> bool | None:
@@ -162,16 +150,15 @@ class Release(Call):
         if type(found) is list:
             found, wake_ups = found
             for each in wake_ups:
-                pass_on(each)
+                deliver_wake_up(each)
         elif type(found) is not int:
             return None
-        self._request.standing = self._request.in_doubt = False
-        # It finds nothing if its first copy did the work. After a restart or a failover, that
-        # copy is no explanation: the lock was forgotten.
+        # A resent release finds nothing if its first copy did the work. After a restart or a
+        # failover, that copy is no explanation: the lock was forgotten.
         return found == 1 or self.resent
 
 
-class Inspect(Call):
+class InspectCall(Call):
     script = lua.INSPECT
 
     def __init__(self, key: str) -> None:
@@ -185,7 +172,7 @@ class Inspect(Call):
         return Inspection(foreign or _contenders(holders), _contenders(waiters))
 
 
-class Evict(Call):
+class EvictCall(Call):
     script = lua.EVICT
 
     def __init__(self, key: str, holder_id: str) -> None:
@@ -197,7 +184,7 @@ class Evict(Call):
         return bool(self.reply)
 
 
-class Probe(Call):
+class ProbeCall(Call):
     """Fails wherever a grant of `key` would."""
 
     script = lua.PROBE
@@ -205,7 +192,7 @@ class Probe(Call):
     def __init__(self, key: str) -> None:
         self._set(keys_of(key, "probe"))
 
-    def promises(self, reply: object) -> bool:
+    def needs_replicas(self, reply: object) -> bool:
         return True
 
 
@@ -214,7 +201,10 @@ def _contenders(described: Sequence[Any] = ()) -> list[Contender]:
 
 
 def _until_next_keep_alive() -> float:
-    """All waiters keep one beat, and so share round trips. One just ahead of it skips it."""
+    """All waiters send their keep-alives at the same moments, so that they share round trips.
+
+    A waiter that has asked just before such a moment skips it.
+    """
     slack = base.KEEP_ALIVE / 20
-    beat = base.KEEP_ALIVE - slack
-    return beat + slack - (monotonic() + slack) % beat
+    period = base.KEEP_ALIVE - slack
+    return period + slack - (now() + slack) % period

@@ -8,7 +8,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from redis.exceptions import ClusterDownError
 
 from ..._errors import LockUsageError
-from .scout import Chart
+from .discovery import SlotMap
 from .server import Address, Server
 from .urls import Several, pool_from
 
@@ -22,8 +22,8 @@ class Cluster:
         self.seeds = seeds
         self.template = seeds[0]
         self._remap = remap
-        self.identity = f"cluster {sorted({seed.place for seed in seeds})}"
-        self.description = f"Redis Cluster at {', '.join(seed.place for seed in seeds)}"
+        self.identity = f"cluster {sorted({seed.endpoint for seed in seeds})}"
+        self.description = f"Redis Cluster at {', '.join(seed.endpoint for seed in seeds)}"
 
     @classmethod
     def from_url(cls, url: Several, timeout: float, replicas: int) -> Self:
@@ -45,7 +45,7 @@ class Cluster:
         template = Server(pools[0].connection_class, given, timeout, replicas)
         return cls([template.at((node.host, node.port)) for node in nodes], manager.address_remap)
 
-    def ask(self, connection: Any, seed: Server) -> Chart:
+    def ask(self, connection: Any, seed: Server) -> SlotMap:
         connection.send_command("CLUSTER", "SLOTS")
         owners: list[Address | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
         members = []
@@ -55,7 +55,7 @@ class Cluster:
             members += shard
         if not members:  # one that is new, or was removed
             raise ClusterDownError("this node knows of no slot")
-        return Chart(owners, members, is_doubtful=None in owners)
+        return SlotMap(owners, members, is_doubtful=None in owners)
 
     def locate(self, host: str, port: int, told_by: Server) -> Address:
         address = (host or told_by.address[0], port)  # no host means "the one you are talking to"

@@ -1,14 +1,14 @@
-"""One server as its callers share it: their lines, behind its breaker."""
+"""One server as its callers share it: their connections, behind its breaker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from ..base import OnBreaker
+from .batcher import Batchers
 from .breaker import Breaker
-from .calls import Call, Claim
-from .claim_link import ClaimLink
-from .line import Lines
-from .link import Link
+from .calls import Call
+from .claims import ClaimSender
+from .connection import Connection
 from .server import Server
 
 
@@ -16,9 +16,8 @@ class Node:
     def __init__(self, server: Server, on_breaker: OnBreaker) -> None:
         self.server = server
         self.breaker = Breaker(server, on_breaker)
-        self._lines = Lines(partial(Link, server))
-        # Apart, or a claim would wait for the reply to the release that it follows.
-        self._claims = Lines(partial(ClaimLink, server))
+        self.claims = ClaimSender(server)
+        self._batchers = Batchers(partial(Connection, server))
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
@@ -26,20 +25,13 @@ class Node:
         if breaker.failures:
             calls = breaker.admit(calls)
         if calls:
-            self._lines.for_caller().exchange(calls)
-            if breaker.failures or type(calls[0].reply) is not int:  # an acquire comes alone
+            self._batchers.for_caller().exchange(calls)
+            # Only acquires count, and one always comes alone. A grant is news only after a failure.
+            if breaker.failures or type(calls[0].reply) is not int:
                 breaker.record(calls)
 
-    def post(self, claim: Claim) -> Callable[[], bool] | None:
-        """If the claim was sent, returns a way to learn whether it has succeeded."""
-        line = self._claims.for_caller()
-        line.exchange([claim])
-
-        def has_succeeded() -> bool:
-            line.collect()
-            return bool(claim.reply == 1)
-
-        return None if isinstance(claim.reply, Exception) else has_succeeded
+    def node_for(self, key: str) -> "Node":
+        return self
 
     def primaries(self) -> list[Server]:
         return [self.server]
@@ -47,10 +39,7 @@ class Node:
     def is_primary(self, server: Server) -> bool:
         return server is self.server
 
-    def twin(self) -> "Node":
-        return Node(self.server, self.breaker.on_change)
-
     def close(self, *, wait: bool = True) -> None:
         self.breaker.close(wait=wait)
-        self._lines.close()
-        self._claims.close()
+        self._batchers.close()
+        self.claims.close()

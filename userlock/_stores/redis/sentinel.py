@@ -1,13 +1,15 @@
 """A Sentinel service: how it is given, and how a sentinel is asked for its primary."""
 
+import copy
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 import redis
 from redis.sentinel import MasterNotFoundError, SentinelConnectionPool
 
 from ..._errors import LockUsageError
-from .scout import Chart
+from .discovery import SlotMap
 from .server import Server
 from .urls import Several, pool_from
 
@@ -32,9 +34,9 @@ class SentinelService:
         self._min_other_sentinels = min_other_sentinels
         self._forced_host = forced_host
         # With the sentinels, since unrelated services are often given the same name.
-        self.identity = f"sentinel {name!r} {sorted({s.place for s in sentinels})} {template.db}"
-        places = ", ".join(each.place for each in sentinels)
-        self.description = f"Sentinel service {name!r} at {places} (db {template.db})"
+        self.identity = f"sentinel {name!r} {sorted({s.endpoint for s in sentinels})} {template.db}"
+        endpoints = ", ".join(each.endpoint for each in sentinels)
+        self.description = f"Sentinel service {name!r} at {endpoints} (db {template.db})"
 
     @classmethod
     def from_url(cls, url: Several, timeout: float, replicas: int) -> Self:
@@ -58,19 +60,19 @@ class SentinelService:
             [Server(each.connection_class, each.connection_kwargs, timeout) for each in pools],
             Server(plain_class, pool.connection_kwargs, timeout, replicas),
             manager.min_other_sentinels,
-            manager._force_master_ip,
+            _forced_host(manager),
         )
 
-    def ask(self, connection: Any, seed: Server) -> Chart:
+    def ask(self, connection: Any, seed: Server) -> SlotMap:
         connection.send_command("SENTINEL", "MASTER", self._name)
         fields = connection.read_response()
         state = dict(zip(fields[::2], fields[1::2], strict=True))
         if int(state[b"num-other-sentinels"]) < self._min_other_sentinels:
-            raise MasterNotFoundError(f"the sentinel at {seed.place} knows too few others")
+            raise MasterNotFoundError(f"the sentinel at {seed.endpoint} knows too few others")
         # Unlike the answer above, this names the new primary as soon as it is promoted.
         connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._name)
         host, port = connection.read_response()
-        return Chart(
+        return SlotMap(
             owners=[(self._forced_host or host.decode(), int(port))],
             epoch=int(state[b"config-epoch"]),
             is_doubtful=b"_down" in state[b"flags"],
@@ -78,3 +80,16 @@ class SentinelService:
 
     def locate(self, host: str, port: int, told_by: Server) -> tuple[str, int]:
         return host, port
+
+
+def _forced_host(manager: redis.Sentinel) -> str | None:
+    """The client's `force_master_ip`, which shows only in the answers of `discover_master`.
+
+    So a copy of the client is asked, whose one sentinel is a stand-in that names no host.
+    """
+    state = {"ip": None, "port": 0}
+    offline: Any = copy.copy(manager)
+    offline.sentinels = [SimpleNamespace(sentinel_masters=lambda: {"": state})]
+    offline.check_master_state = lambda *_: True
+    host: str | None = offline.discover_master("")[0]
+    return host

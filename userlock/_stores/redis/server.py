@@ -49,9 +49,9 @@ class Server:
             raise LockUsageError(f"the Redis connection settings are wrong: {error}") from None
         self.is_unix = isinstance(unopened, redis.UnixDomainSocketConnection)
         self.address = (unopened.path, 0) if self.is_unix else (unopened.host, unopened.port)
-        self.place = unopened.path if self.is_unix else f"{unopened.host}:{unopened.port}"
-        self.identity = f"server {self.place} {self.db}"
-        self.description = f"Redis at {self.place} (db {self.db})"
+        self.endpoint = unopened.path if self.is_unix else f"{unopened.host}:{unopened.port}"
+        self.identity = f"server {self.endpoint} {self.db}"
+        self.description = f"Redis at {self.endpoint} (db {self.db})"
 
     def at(self, address: Address, timeout: float | None = None) -> "Server":
         """Another server of the same deployment, with this one's credentials."""

@@ -2,85 +2,65 @@
 
 import time
 from collections.abc import Sequence
-from time import monotonic
+from math import inf
 
-from .. import base
-from ..base import Busy, Inspection, Request, margin
-from .calls import Acquire, Claim, Evict, Inspect, Release, Renew
+from ..._contender import Inspection
+from ..base import Answer, Busy, Granted, Offer, Release, Renewal, Request
+from .calls import AcquireCall, EvictCall, InspectCall, ReleaseCall, RenewCall
 from .node import Node
 from .router import Router
 from .server import Server
-from .wakeups import Wakeups
-from .wire import milliseconds
-
-SHORTEST_RESERVATION = 1.0
+from .subscriber import Subscriber
 
 
 class RedisStore:
-    def __init__(self, servers: Node | Router, *, needs_replicas: bool) -> None:
-        self._needs_replicas = needs_replicas
+    longest_grant = inf
+
+    def __init__(self, servers: Node | Router, client_name: str) -> None:
         self._servers = servers
-        self._wakeups = Wakeups(servers.is_primary)
+        self._subscriber = Subscriber(client_name, servers.is_primary)
 
-    def acquire(self, request: Request, queue: bool) -> Busy | None:
-        call = Acquire(request, queue)
+    def acquire(self, request: Request, queue: bool, previous: Granted | Busy | None) -> Answer:
+        call = AcquireCall(request, queue, previous)
         self._servers.exchange([call])
-        request.shard = call.server.place
-        busy = call.result()
-        if busy and request.standing:
-            return busy._replace(will_wake=self._wakeups.expect(call.server))
-        return busy
+        answer = call.result()
+        if isinstance(answer, Busy) and answer.is_queued:
+            return answer._replace(will_wake=self._subscriber.expect(call.server))
+        return answer
 
-    def claim(self, request: Request) -> float | None:
-        offer, request.offer, asked_at = request.offer, None, monotonic()
-        if offer is None or request.place is None or request.in_doubt or self._needs_replicas:
+    def claim(self, request: Request, queued: Busy, offer: Offer) -> Granted | None:
+        node = self._servers.node_for(request.key)
+        # The offer is void if its primary has been replaced, and no replica has confirmed it.
+        if node is None or node.server.endpoint != queued.server or node.server.replicas:
             return None
-        (fence, ends_ms), (kept_at, kept_us) = offer, request.place
-        # A wake-up can be late, and tell of a reservation that has ended since. The present one
-        # was made after the place was last kept, and ends when that place would have.
-        is_present = fence >= kept_us and ends_ms == kept_us // 1000 + milliseconds(base.PLACE)
-        left = kept_at + base.PLACE - margin(base.PLACE) - asked_at
-        if not is_present or left < SHORTEST_RESERVATION:
-            return None
-        request.fence, request.place = fence, None
-        if (has_succeeded := self._servers.post(Claim(request))) is None:
-            return None
-        request.claim = (asked_at, has_succeeded)
-        return min(left, request.lease)
+        return node.claims.claim(request, queued, offer)
 
-    def renew(self, leases: Sequence[tuple[Request, float]]) -> list[bool | None]:
-        calls = [Renew(request, seconds) for request, seconds in leases]
+    def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
+        calls = [*map(RenewCall, renewals)]
         self._servers.exchange(calls)
-        return [call.result() for call in calls]
+        return [*map(RenewCall.result, calls)]
 
-    def release(self, requests: Sequence[Request]) -> list[bool | None]:
-        if len(requests) == 1:  # as at the end of nearly every block
-            call = Release(requests[0])
-            self._servers.exchange([call])
-            found = call.result()
-            if type(call.reply) is list:
-                time.sleep(0)  # the next holder is in this process, and others wait for it
-            return [found]
-        calls = [Release(request) for request in requests]
+    def release(self, releases: Sequence[Release]) -> list[bool | None]:
+        calls = [*map(ReleaseCall, releases)]
         self._servers.exchange(calls)
-        return [call.result() for call in calls]
+        found = [*map(ReleaseCall.result, calls)]
+        if type(calls[0].reply) is list:
+            time.sleep(0)  # the next holder is in this process, so let it run first
+        return found
 
     def inspect(self, key: str) -> Inspection:
-        call = Inspect(key)
+        call = InspectCall(key)
         self._servers.exchange([call])
         return call.result()
 
     def evict(self, key: str, holder_id: str) -> bool:
-        call = Evict(key, holder_id)
+        call = EvictCall(key, holder_id)
         self._servers.exchange([call])
         return call.result()
 
     def primaries(self) -> list[Server]:
         return self._servers.primaries()
 
-    def twin(self) -> "RedisStore":
-        return RedisStore(self._servers.twin(), needs_replicas=self._needs_replicas)
-
     def close(self) -> None:
-        self._wakeups.close()
+        self._subscriber.close()
         self._servers.close()

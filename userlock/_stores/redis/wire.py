@@ -4,8 +4,8 @@ from functools import lru_cache
 from math import ceil
 
 from ..base import Request
+from .format import describe
 from .lua import Script
-from .record import describe
 
 
 def pack(*words: bytes | str | int) -> bytes:
@@ -26,9 +26,9 @@ def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
 
 
 def keys_and_entry(request: Request) -> bytes:
-    """`pack(5, *keys_of(key, token), entry)` in one step. An acquire and its release share it."""
+    """`pack(5, *keys_of(key, token), entry)` in one step."""
     key, token = request.key, request.token
-    about = describe(request.scope, request.label, request.process.pid)
+    about = describe(request.scope, request.label, request.pid)
     size = len(key) if key.isascii() else len(key.encode())  # the rest is ASCII
     helper = f"${size + 8}\r\n{{{key}}}:"
     return (
@@ -39,12 +39,12 @@ def keys_and_entry(request: Request) -> bytes:
 
 
 def entry_of(request: Request) -> str:
-    return f"{request.token} {describe(request.scope, request.label, request.process.pid)}"
+    return f"{request.token} {describe(request.scope, request.label, request.pid)}"
 
 
 @lru_cache(maxsize=256)
-def terms(lease: float, place: float, max_waiters: int) -> bytes:
-    return pack(milliseconds(lease), milliseconds(place), max_waiters)
+def terms(lease: float, place_ttl: float, max_waiters: int) -> bytes:
+    return pack(milliseconds(lease), milliseconds(place_ttl), max_waiters)
 
 
 def milliseconds(seconds: float) -> int:

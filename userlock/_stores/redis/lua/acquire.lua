@@ -6,8 +6,8 @@ local place_ms = ARGV[3]     -- 0: don't stay in the queue
 local max_waiters = ARGV[4]
 local ticket = ARGV[5]       -- 0: it has not queued before
 -- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until a holder expires, the
--- time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all are in the caller's
--- process). One that leaves the queue also gets the holders, to name in its error.
+-- time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all are of the caller's
+-- client). A caller that leaves the queue also gets the holders, to name in its error.
 
 local clock = redis.call('TIME')
 local now_text = clock[1] .. string.sub('00000' .. clock[2], -6)
@@ -29,7 +29,7 @@ if ticket == '0' then
     redis.call('SET', last_fence, previous, 'KEEPTTL')
   end
 elseif place_ms ~= '0' then
-  -- A waiter keeps its place behind a holder of the whole user, so nobody's turn can have come.
+  -- A waiter keeps its place behind a holder of the whole user, so the lock can pass to nobody.
   local value = redis.pcall('GET', key)
   local expires, process = string.match(type(value) == 'string' and value or '',
     '^userlock/1\nheld (%d+) %d+ %d+ (%x+%-)%x+ x {.*}\n$')

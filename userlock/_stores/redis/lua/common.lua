@@ -54,9 +54,9 @@ local function write_holders(holders, process)
   end
   redis.call('SET', key, table.concat(lines), 'PXAT', digits(last_expiry(holders)))
 
-  -- Only now: a waiter may enter on this word alone.
+  -- Wake-ups go out after the write, since a waiter may enter on its wake-up alone.
   for _, holder in ipairs(holders) do
-    if holder.is_asleep then
+    if holder.needs_wake_up then
       local token, its_process = string.match(holder.entry, '^(([^%s-]+)%S*)')
       local wake_up = string.format('%s %s %d', token, holder.fence, holder.expires)
       if its_process == process then
@@ -150,7 +150,7 @@ local function reserve_for_waiters(holders, asking)
     else
       leave_queue(entry)
       holders[#holders + 1] = new_reservation(expires, entry)
-      holders[#holders].is_asleep = entry ~= asking
+      holders[#holders].needs_wake_up = entry ~= asking
     end
   end
   return #holders > count

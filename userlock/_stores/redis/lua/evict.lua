@@ -8,7 +8,7 @@ local token = ARGV[1]
 local holders = read_holders() or {}
 for index, holder in ipairs(holders) do
   if string.match(holder.entry, '^%S+') == token then
-    leave_queue(holder.entry)  -- for a Redis that is out of memory
+    leave_queue(holder.entry)  -- as the first write, this lets it go on when out of memory
     table.remove(holders, index)
     reserve_for_waiters(holders)
     write_holders(holders)

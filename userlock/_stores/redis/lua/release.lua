@@ -31,16 +31,17 @@ if not queue then
   return found
 end
 
--- For one that held, this only serves a Redis that is out of memory.
+-- A holder is not in the queue. For it, this is the first write, which lets the script go on when
+-- Redis is out of memory.
 if not mine or #holders > 0 or tombstone_ms ~= '0' then leave_queue(entry) end
 if tombstone_ms ~= '0' then redis.call('SET', tombstone, '1', 'PX', tombstone_ms) end
 -- This may be a second copy, and the first one's reply, with its wake-ups, lost.
-local has_news = mine
+local must_write = mine
 for _, holder in ipairs(not mine and holders or {}) do
-  holder.is_asleep = holder.state == 'reserved'
-  has_news = has_news or holder.is_asleep
+  holder.needs_wake_up = holder.state == 'reserved'
+  must_write = must_write or holder.needs_wake_up
 end
-if holders and (reserve_for_waiters(holders) or has_news) then
+if holders and (reserve_for_waiters(holders) or must_write) then
   local wake_ups = write_holders(holders, string.match(entry, '^[^-]+'))
   if #wake_ups > 0 then return {found, wake_ups} end
 end

@@ -1,0 +1,55 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support import PATIENCE
+from tests.support.web import APPS, CREDITS
+
+
+@pytest.fixture
+def locks(server, connect):
+    return connect(server.url, wait=0)
+
+
+@pytest.fixture
+def python(server, tmp_path):
+    """Starts Python with these arguments, and ends it and its workers after the test."""
+
+    def stop(process):
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate(timeout=PATIENCE)
+
+    with ExitStack() as stack:
+
+        def start(*arguments, cwd=APPS, **settings):
+            process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                cwd=cwd,
+                env={**os.environ, "USERLOCK_URL": server.url, "HOME": str(tmp_path)},
+                start_new_session=True,
+                text=True,
+                **settings,
+            )
+            stack.callback(stop, process)
+            return process
+
+        yield start
+
+
+@pytest.fixture
+def gunicorn(python):
+    """Gives the port, which queues connections until a worker is up."""
+
+    def start(app, *options, cwd=APPS, runner=("-m",)):
+        with socket.create_server(("127.0.0.1", 0), backlog=2 * CREDITS) as listener:
+            descriptor = listener.fileno()
+            options = [*options, "--bind", f"fd://{descriptor}"]
+            python(*runner, "gunicorn", *options, app, cwd=cwd, pass_fds=[descriptor])
+            return listener.getsockname()[1]
+
+    return start

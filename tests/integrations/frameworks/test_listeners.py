@@ -1,0 +1,72 @@
+"""Prometheus and OpenTelemetry, on their own libraries."""
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from prometheus_client import CollectorRegistry, generate_latest
+
+from tests.support import until
+from tests.support.actors import visit
+from userlock import Decision, LockTimeout
+from userlock.integrations.opentelemetry import OpenTelemetryListener
+from userlock.integrations.prometheus import PrometheusListener
+from userlock.testing import held_by_other, lose
+
+PLAYER = ("KR", "player-7")
+
+
+def test_prometheus(own_server, connect):
+    registry = CollectorRegistry()
+    locks, value = (
+        connect(own_server.url, on_event=PrometheusListener(registry)),
+        registry.get_sample_value,
+    )
+    visit(locks, PLAYER, label="buy")
+    with held_by_other(locks, PLAYER), pytest.raises(LockTimeout):
+        visit(locks, PLAYER, label="buy", wait=0.05)
+    assert value("userlock_events_total", {"kind": "busy", "label": "buy"}) == 1
+    assert value("userlock_wait_seconds_count", {"label": "buy"}) == 2
+    assert value("userlock_wait_seconds_sum", {"label": "buy"}) >= 0.05
+    assert value("userlock_hold_seconds_count", {"label": "buy"}) == 1
+
+    own_server.stop()
+    for _ in range(5):
+        visit(locks, PLAYER, on_unavailable=Decision.FAIL_OPEN, label="\ud800")
+    breaker = ("userlock_breaker_open", {"server": f"Redis at {own_server.endpoint} (db 0)"})
+    assert value(*breaker) == 1
+    own_server.start()
+    until(lambda: value(*breaker) == 0)
+    assert b"player-7" not in generate_latest(registry)
+
+
+def test_labels_cannot_grow_without_end(connect):
+    registry = CollectorRegistry()
+    locks = connect("memory://", on_event=PrometheusListener(registry))
+    for number in range(600):
+        visit(locks, label=f"buy {number}")
+    assert registry.get_sample_value("userlock_hold_seconds_count", {"label": "other"}) == 100
+
+
+def test_opentelemetry(connect):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    locks = connect("memory://", on_event=OpenTelemetryListener(provider))
+    with provider.get_tracer("shop").start_as_current_span("request") as request:
+        with held_by_other(connect("memory://"), PLAYER), pytest.raises(LockTimeout) as caught:
+            visit(locks, PLAYER, label="buy", wait=0.05)
+        with locks.hold(PLAYER):
+            lose(locks, PLAYER)
+    refused, granted, lost, _ = exporter.get_finished_spans()
+    assert [span.name for span in (refused, granted, lost)] == ["userlock.wait"] * 2 + [
+        "userlock.lost"
+    ]
+    assert {span.parent.span_id for span in (refused, granted)} == {request.context.span_id}
+    assert (refused.end_time - refused.start_time) / 1e9 == pytest.approx(caught.value.waited)
+    assert (refused.status.is_ok, granted.status.is_ok) == (False, True)
+    assert dict(refused.attributes) == {
+        "userlock.outcome": "busy",
+        "userlock.user": "KR:player-7",
+        "userlock.label": "buy",
+        "error.type": "LockTimeout",
+    }

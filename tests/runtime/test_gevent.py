@@ -1,0 +1,230 @@
+"""What only greenlets can do to a lock. These run under the monkey-patch."""
+
+import asyncio
+import gc
+import itertools
+import os
+import time
+
+import gevent
+import greenlet
+import pytest
+import redis
+from gevent import monkey
+from gevent.hub import Hub
+from gevent.threadpool import ThreadPool
+
+from tests.support import OTHER, USER, is_free, until, until_queued
+from tests.support.actors import Holder, visit
+from userlock import Decision, LockTimeout, LockUsageError
+from userlock._acquisition.table import table
+from userlock._scope import Scope
+from userlock._stores import base
+from userlock._stores.redis.claims import ClaimSender
+from userlock._stores.redis.server import Server
+
+block_the_hub = monkey.get_original("time", "sleep")
+
+
+def test_a_handler_that_blocks_the_hub_keeps_its_lease(locks):
+    with locks.hold(USER, lease=0.5) as lease:
+        block_the_hub(1.2)
+        assert lease.locked
+        assert locks.inspect(USER).holders
+
+
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_stalled_hub_is_no_outage(server, connect, connected):
+    locks = connect(server.url, redis_timeout=0.25, on_unavailable=Decision.FAIL_OPEN)
+    if connected:
+        visit(locks)
+    callers = [gevent.spawn(visit, locks, ("KR", number)) for number in range(8)]
+    for _ in range(4):
+        gevent.sleep(0)
+        block_the_hub(0.3)
+        gevent.idle()
+    assert [caller.get().degraded for caller in callers] == [False] * 8
+
+
+def test_a_grant_that_expired_in_a_stalled_hub_is_not_entered(server, connect):
+    locks = connect(server.url, lease=0.3)
+    visit(locks)
+
+    def request():
+        with locks.hold(USER) as lease:
+            return lease.locked and len(locks.inspect(USER).holders)
+
+    caller = gevent.spawn(request)
+    gevent.spawn(block_the_hub, 0.5)
+    assert caller.get() == 1
+
+
+def kill_at_switch(nth, function):
+    """Run `function` in a greenlet that is killed at its nth switch. Says if it got that far."""
+    victim = gevent.Greenlet(function)
+    switches, killed = itertools.count(), []
+
+    def trace(event, greenlets):
+        if greenlets[0] is victim and not victim.dead and next(switches) == nth:
+            killed.append(True)
+            victim.kill(block=False)
+
+    greenlet.settrace(trace)
+    try:
+        victim.start()
+        result = victim.get()
+    finally:
+        greenlet.settrace(None)
+    assert isinstance(result, gevent.GreenletExit) == bool(killed)
+    return bool(killed)
+
+
+@pytest.mark.parametrize("contended", [False, True])
+def test_a_greenlet_killed_at_every_switch_point(url, connect, monkeypatch, contended):
+    monkeypatch.setattr(base, "PLACE_TTL", 600)  # nothing may go away by expiring
+
+    def request(locks, user):
+        with locks.hold(user) as lease:
+            gevent.sleep(0.005)
+        return lease
+
+    for nth in itertools.count():
+        with connect(url, lease=600, max_hold=None) as locks:
+            others = [gevent.spawn(request, locks, user) for user in [USER, OTHER] * 2 * contended]
+            # These two stand behind the victim in the batch, so they ride on its round trips.
+            others += [gevent.spawn_later(0, request, locks, ("US", each)) for each in range(2)]
+            killed = kill_at_switch(nth, lambda locks=locks: request(locks, USER))
+            assert not any(other.get().lost for other in others)
+            until(lambda locks=locks: is_free(locks) and not table.get()._locks)
+        if not killed:
+            assert nth > 0
+            return
+
+
+@pytest.mark.parametrize("raised", [None, KeyError, TimeoutError, ConnectionError])
+def test_a_gevent_timeout_during_a_round_trip_reaches_the_caller(own_server, connect, raised):
+    locks = connect(own_server.url, redis_timeout=30, on_unavailable=Decision.FAIL_OPEN, lease=600)
+    visit(locks)
+    own_server.freeze()
+    behind = gevent.spawn(visit, locks, OTHER)
+    with pytest.raises(raised or gevent.Timeout), gevent.Timeout(0.05, raised):
+        visit(locks)
+    own_server.thaw()
+    assert behind.get().fence
+    until(lambda: own_server.client.keys("*:gone:*") and is_free(locks))
+
+
+def test_a_gevent_timeout_that_fires_late_is_no_outage(own_server, connect):
+    locks = connect(own_server.url, redis_timeout=0.3, on_unavailable=Decision.FAIL_OPEN)
+    visit(locks)
+    own_server.freeze()
+    gevent.spawn(block_the_hub, 0.4)
+    with pytest.raises(TimeoutError), gevent.Timeout(0.1, TimeoutError):
+        visit(locks)
+    own_server.thaw()
+
+
+def test_another_greenlets_asyncio_task_is_not_ours(locks):
+    async def task():
+        with pytest.raises(LockUsageError):
+            visit(locks)
+        return gevent.spawn(visit, locks).get()
+
+    assert asyncio.run(task()).fence
+
+
+def test_a_gevent_timeout_during_the_wait_gives_up_the_place(locks, monkeypatch):
+    monkeypatch.setattr(base, "PLACE_TTL", 600)
+    with Holder(locks):
+        with pytest.raises(gevent.Timeout), gevent.Timeout(0.1):
+            visit(locks)
+        until_queued(locks, 0)
+
+
+def test_native_threads_and_greenlets_take_turns(locks):
+    pool = ThreadPool(2)
+    with locks.hold(USER) as first:
+        assert pool.apply(locks.current) is None
+        threads = [pool.spawn(visit, locks) for _ in range(2)]
+        last = gevent.spawn(visit, locks)
+        until_queued(locks, 3)
+    assert len({first.fence, last.get().fence, *(each.get().fence for each in threads)}) == 4
+    pool.kill()
+
+
+@pytest.fixture
+def in_other_thread():
+    pool = ThreadPool(1)
+    yield lambda function, *arguments: pool.apply(function, arguments)
+    pool.kill()
+
+
+def destroy_hub():
+    """As a pool's thread does just before it ends."""
+    gevent.get_hub().destroy(destroy_loop=True)
+
+
+@pytest.mark.filterwarnings("error::ResourceWarning")
+def test_close_hangs_up_connections_whose_hub_has_ended(own_server, connect, in_other_thread):
+    locks = connect(own_server.url)
+    in_other_thread(visit, locks)
+    in_other_thread(destroy_hub)
+    visit(locks)
+    locks.close()
+    until(lambda: not own_server.other_clients())
+
+
+def test_a_claim_whose_hub_and_server_have_ended_is_unconfirmed(own_server, in_other_thread):
+    server = Server(redis.Connection, {"host": "127.0.0.1", "port": own_server.port}, 30)
+    claims, request = ClaimSender(server), base.Request("key", "aa-01", Scope(), "label", 1, 1, 7)
+
+    def claim():
+        queued = base.Busy(True, 1, place=base.Place(time.monotonic(), server_us=0))
+        return claims.claim(request, queued, base.Offer(1, base.PLACE_TTL * 1000)).claim
+
+    in_other_thread(claim)
+    own_server.freeze()
+    unanswered = in_other_thread(claim)
+    in_other_thread(destroy_hub)
+    own_server.stop()  # with unread data, which resets the connection
+    assert not unanswered.is_confirmed()
+    claims.close()
+
+
+def test_a_greenlet_that_runs_on_in_a_forked_child_leaves_its_parents_call_alone(
+    own_server, connect
+):
+    locks = connect(own_server.url, redis_timeout=30)
+    visit(locks)
+    own_server.freeze()
+
+    def request():
+        try:
+            return visit(locks).fence
+        except LockUsageError:
+            return None
+
+    in_flight = gevent.spawn(request)
+    gevent.idle()
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(0 if in_flight.get(timeout=10) is None else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    own_server.thaw()
+    assert in_flight.get(timeout=10)
+
+
+def test_no_greenlet_or_hub_is_left_behind(url, connect):
+    def alive():
+        gc.collect()
+        found = [each for each in gc.get_objects() if isinstance(each, greenlet.greenlet)]
+        return {each for each in found if each and (isinstance(each, Hub) or each.parent)}
+
+    with connect(url) as locks:
+        visit(locks)  # the main hub's own helpers come to stay
+    before = alive()
+    with connect(url) as locks, Holder(locks, lease=0.3), pytest.raises(LockTimeout):
+        visit(locks, wait=0.2)
+    until(lambda: alive() <= before)

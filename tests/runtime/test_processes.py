@@ -1,0 +1,131 @@
+"""Exclusion, order and death across real processes."""
+
+import signal
+import time
+
+import pytest
+
+from tests.support import USER, until, until_queued
+from tests.support.actors import Holder, visit
+from userlock._stores.base import PLACE_TTL
+
+
+@pytest.fixture
+def locks(server, connect):
+    return connect(server.url)
+
+
+def start_fleet(run, *arguments):
+    """Two processes of threads and two of greenlets."""
+    fleet = [run(*arguments, patched=patched) for patched in (False, True, False, True)]
+    assert [program.hear() for program in fleet] == ["ready"] * 4
+    return fleet
+
+
+def add_gold(run, server, *, locked):
+    fleet = start_fleet(run, "add_gold", server.url, locked, 5, 10)
+    for program in fleet:
+        program.tell()
+    return [update for program in fleet for update in program.hear()]
+
+
+def test_no_update_is_lost_and_fences_follow_the_updates(run, server):
+    updates = sorted(add_gold(run, server, locked=True))
+    assert [gold for gold, _ in updates] == list(range(200))
+    fences = [fence for _, fence in updates]
+    assert fences == sorted(set(fences))
+
+
+def test_the_same_run_without_the_lock_loses_updates(run, server):
+    add_gold(run, server, locked=False)
+    assert int(server.client.get("gold")) < 200
+
+
+def test_requests_enter_in_arrival_order(run, server, locks):
+    fleet = start_fleet(run, "requests_on_demand", server.url, {"wait": 60})
+    with locks.hold(USER):
+        for number in range(16):
+            fleet[number * 3 % 4].tell({"label": str(number)})
+            until_queued(locks, number + 1)
+    until(lambda: server.client.llen("entered") == 16)
+    assert [int(label) for label in server.client.lrange("entered", 0, -1)] == list(range(16))
+
+
+def test_a_killed_holder_blocks_its_user_for_one_lease(run, server, locks):
+    program = run("requests_on_demand", server.url, {"lease": 1})
+    program.tell({"label": "doomed", "stay": True})
+    assert [program.hear(), program.hear()] == ["ready", "holding"]
+    assert locks.inspect(USER).holders[0].pid == program.process.pid
+    program.kill()
+    assert locks.inspect(USER).holders
+    assert visit(locks).fence
+
+
+def test_killed_waiters_expire_together(run, server, locks):
+    program = run("requests_on_demand", server.url, {"wait": 60})
+    with Holder(locks):
+        for number in range(30):
+            program.tell({"label": str(number)})
+        until_queued(locks, 30)
+        program.kill()
+        killed_at = time.time()
+    # The dead head has a reservation, which ends with its place like all the others.
+    assert visit(locks, wait=15).fence  # one after another, they would take a minute
+    assert time.time() - killed_at > PLACE_TTL / 2
+    assert not server.client.exists("entered")
+
+
+def test_a_forked_child_owns_nothing_and_frees_nothing(run, server):
+    program = run("fork_in_a_hold", server.url)
+    assert program.hear() == {
+        "locked": False,
+        "current": None,
+        "require": "LockUsageError",
+        "same user": "LockTimeout",
+        "other user": "ok",
+    }
+    assert program.hear() == {
+        "locked": True,
+        "holder and waiter are ours": [True, True],
+        "waiter ran here": True,
+    }
+    program.finish()
+
+
+@pytest.mark.parametrize(
+    ("used_before", "patch"),
+    [(False, True), (True, True), (False, False)],
+    ids=["built before the patch", "used before the patch", "never patched"],
+)
+def test_greenlets_exclude_each_other(run, url, used_before, patch):
+    program = run("patch_late", url, used_before, patch, patched=False)
+    assert program.hear() == 30
+    program.finish()
+
+
+def test_ctrl_c_gives_up_the_place_before_the_process_ends(run, server, locks):
+    with Holder(locks):
+        program = run("interrupted_waiter", server.url)
+        until_queued(locks)
+        program.process.send_signal(signal.SIGINT)
+        program.finish()
+        assert locks.inspect(USER).waiters == []
+
+
+def test_running_out_of_file_descriptors_is_no_outage_and_no_crash(run, server):
+    program = run("out_of_descriptors", server.url)
+    assert [program.hear(), program.hear()] == ["unavailable", {"locked": True}]
+    program.finish()
+
+
+@pytest.mark.parametrize("order", ["patch, import", "import, patch"])
+def test_eventlet_works_or_is_refused_by_name(run, server, order):
+    pytest.importorskip("eventlet")
+    outcome = run("under_eventlet", server.url, order, patched=False).hear()
+    assert outcome == 10 if order == "patch, import" else "before eventlet.monkey_patch" in outcome
+
+
+def test_a_signal_handler_that_raises_never_jams_the_process(run, server):
+    program = run("signal_storm", server.url, patched=False)
+    assert program.hear() > 100
+    program.finish()

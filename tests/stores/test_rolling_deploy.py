@@ -1,0 +1,73 @@
+"""A process of the first release runs beside one of this code."""
+
+import subprocess
+
+import pytest
+
+from tests.support import USER, until, until_queued
+from tests.support.actors import Holder
+from tests.support.manual import ROOT
+from userlock._stores import base
+
+RELEASE = "8a5b4d5"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.check_output(["git", "archive", RELEASE, "userlock"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture
+def start(run, released):
+    def start(name, *arguments, is_old):
+        settings = {"path": released} if is_old else {}
+        probe = run("where_from", **settings).hear()
+        assert probe.startswith(str(released)) == is_old
+        program = run(name, *arguments, **settings)
+        assert program.hear() == "ready"
+        return program
+
+    return start
+
+
+def test_they_exclude_each_other(start, server):
+    fleet = [start("add_gold", server.url, True, 5, 10, is_old=old) for old in (True, False) * 2]
+    for program in fleet:
+        program.tell()
+    updates = sorted(update for program in fleet for update in program.hear())
+    assert [gold for gold, _ in updates] == list(range(200))
+    assert [fence for _, fence in updates] == sorted({fence for _, fence in updates})
+
+
+def test_they_queue_behind_each_other(start, server, connect):
+    locks = connect(server.url)
+    fleet = [start("requests_on_demand", server.url, {"wait": 60}, is_old=o) for o in (True, False)]
+    with locks.hold(USER):
+        for number in range(8):
+            fleet[number % 2].tell({"label": str(number)})
+            until_queued(locks, number + 1)
+    until(lambda: server.client.llen("entered") == 8)
+    assert [int(label) for label in server.client.lrange("entered", 0, -1)] == list(range(8))
+
+
+def test_they_wake_each_other(start, server, connect, monkeypatch):
+    """Neither asks again by itself in time, so only a wake-up can let it in."""
+    monkeypatch.setattr(base, "PLACE_TTL", 600)
+    monkeypatch.setattr(base, "POLL", 600)
+    monkeypatch.setattr("userlock._stores.redis.calls._until_next_keep_alive", lambda: 600)
+    locks = connect(server.url, lease=600, wait=100)
+    old = start("woken_only", server.url, is_old=True)
+    with locks.hold(USER):
+        old.tell()
+        until_queued(locks)
+        until(lambda: server.listeners() == 1)
+    assert old.hear() == "holding"
+
+    new = Holder(locks)
+    until_queued(locks)
+    until(lambda: server.listeners() == 2)
+    old.tell()
+    new.entered().leave()

@@ -1,0 +1,1 @@
+"""One user's lock from the first try to the release. docs/internals.md has the overview."""

@@ -1,0 +1,222 @@
+"""Taking one user's lock: the tries, and the outage policy. `retrying.py` paces them."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+from .._contender import Contender
+from .._errors import LockTimeout, LockUnavailable, LockUsageError, QueueFull, WouldDeadlock
+from .._log import log_sparingly
+from .._outage import Decision, Outage, decide
+from .._runtime.clock import now
+from .._stores import base
+from .._stores.base import Answer, Busy, Failed, Granted, StoreDown, StoreError, Unconfirmed, margin
+from .._stores.waiters import Waiter
+from .acquisition import RENEWALS_PER_LEASE, Acquisition
+from .manager import LockManager
+from .refusals import busy_error
+from .retrying import Blocked, retry
+from .states import State, Step
+
+
+class Acquirer:
+    """Gets one acquisition into its block. Only the request's own thread uses it.
+
+    `is_in_order` is given if the caller holds other locks, and says whether waiting for this one
+    is safe from deadlock.
+    """
+
+    __slots__ = (
+        "_acquisition", "_deadline", "_is_in_order", "_last", "_manager", "_started", "_waiter",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        manager: LockManager,
+        acquisition: Acquisition,
+        started: float,
+        is_in_order: Callable[[], bool] | None,
+    ) -> None:
+        self._manager = manager
+        self._acquisition = acquisition
+        self._started = started
+        self._deadline = started + acquisition.options.wait
+        self._is_in_order = is_in_order
+        self._waiter = Waiter(acquisition.request)
+        self._last: Answer | None = None  # to the last try, also if that failed
+
+    def acquire(self, earlier_outage: StoreDown | None) -> None:
+        """Return once the acquisition has entered. On an error, the caller must give it up.
+
+        `earlier_outage` is the one under which the block's previous user failed open. Past their
+        common deadline it stands in for a try, which would cost each user another timeout.
+        """
+        waiters, token = self._manager.waiters, self._acquisition.request.token
+        try:
+            waiters[token] = self._waiter  # first, since a wake-up can overtake the reply
+            is_known = earlier_outage is not None and now() >= self._deadline
+            # The first try is made here: tenacity would add a fifth to an uncontended hold.
+            blocked = self._try(Failed(earlier_outage) if earlier_outage and is_known else None)
+            if blocked:
+                pace, sleep = self._manager.retry_wait, self._waiter.sleep
+                blocked = retry(self._try, blocked, self._deadline, pace, sleep)
+        finally:
+            waiters.pop(token, None)
+        if blocked and blocked.failure:
+            raise self._unavailable(blocked.failure)
+        if blocked:
+            raise self._refusal(LockTimeout, blocked.holders)
+
+    def _try(self, known_answer: Answer | None = None) -> Blocked | None:
+        """Take the lock and return None, or say what is in the way, or raise a refusal."""
+        acquisition, table, tried_at = self._acquisition, self._manager.table, now()
+        if self._last is not None:
+            self._raise_if_stopped()
+
+        # 1. A request that is failing open waits for the blocks of its own process. After that it
+        #    asks the store once more, since Redis may be back.
+        if acquisition.state is State.FAILING_OPEN and not table.enter(acquisition):
+            return self._wait_to_fail_open(tried_at)
+
+        # 2. Ask the store. A try that begins past the deadline is the last, and leaves the queue.
+        #    A caller with other locks joins the queue only once step 4 has found that safe.
+        queue = tried_at < self._deadline and (self._is_in_order is None or self._last is not None)
+        answer = self._last = known_answer or self._ask(queue)
+        age = now() - acquisition.asked_at
+        if isinstance(answer, Granted) and age >= answer.seconds / RENEWALS_PER_LEASE:
+            # The grant aged on its way here, in a stalled hub perhaps. Asking again renews it.
+            answer = self._last = self._ask(queue)
+            age = now() - acquisition.asked_at
+        self._raise_if_stopped()
+
+        # 3. No answer: the policy decides between refusing, trying again and failing open.
+        if isinstance(answer, Failed):
+            if not self._should_fail_open(answer):
+                self._stop_failing_open()
+                is_queued = base.needs_release(acquisition.answer)
+                # Timed by its end: one more try after the deadline would only add a timeout.
+                return Blocked(now(), base.KEEP_ALIVE if is_queued else inf, failure=answer.error)
+            if not table.enter(acquisition):
+                return self._wait_to_fail_open(tried_at)
+            self._enter()
+            return None
+        if acquisition.outage is not None:
+            self._stop_failing_open()
+
+        # 4. The user is busy.
+        if isinstance(answer, Busy):
+            if answer.queue_full:
+                raise self._refusal(QueueFull, answer.holders)
+            self._raise_if_out_of_order(answer.holders)
+            recheck = answer.recheck if queue else 0
+            return Blocked(tried_at, recheck, answer.will_wake, answer.holders)
+
+        # 5. The lock is granted. It is of no use if it has run out already, and it must wait for
+        #    a block of this process that failed open. Each further try renews it meanwhile.
+        if age >= answer.seconds - margin(answer.seconds):
+            return Blocked(tried_at, recheck=0)
+        if not table.enter(acquisition):
+            self._raise_if_out_of_order()
+            return Blocked(tried_at, min(base.POLL, answer.seconds / RENEWALS_PER_LEASE))
+        self._enter()
+        return None
+
+    def _ask(self, queue: bool) -> Answer:
+        acquisition, store, last = self._acquisition, self._manager.store, self._last
+        request, was_in_doubt = acquisition.request, acquisition.in_doubt
+        answer: Answer | None = None
+        acquisition.asked_at = now()
+        # A woken waiter claims its reservation. A late copy of an unanswered acquire could have
+        # changed its place since the last answer, so in that case it asks like anyone else.
+        if isinstance(last, Busy) and (offer := self._waiter.take_offer()) and not was_in_doubt:
+            answer = store.claim(request, last, offer)
+        if answer is None:
+            acquisition.in_doubt = True  # in case the caller is killed before it has the answer
+            answer = store.acquire(request, queue, acquisition.answer)
+        if not isinstance(answer, Failed):
+            acquisition.answer = answer
+        acquisition.server = answer.server
+        acquisition.in_doubt = was_in_doubt or answer.in_doubt
+        return answer
+
+    def _enter(self) -> None:
+        acquisition, manager = self._acquisition, self._manager
+        if acquisition.outage is not None:
+            # Its place, or a grant that it never heard of, would hold up other processes.
+            manager.releaser.withdraw(acquisition)
+            acquisition.answer, acquisition.in_doubt = None, False
+        if not acquisition.enter(self._started):
+            self._raise_if_stopped()
+        manager.renewers[acquisition.server].watch(acquisition)
+
+    def _should_fail_open(self, failed: Failed) -> bool:
+        """If so, the acquisition is now FAILING_OPEN. Raises if the policy is to fail closed."""
+        acquisition, error = self._acquisition, failed.error
+        if isinstance(error, LockUsageError):
+            raise error
+        if not isinstance(error, StoreDown):
+            return False
+        decision = Decision.FAIL_OPEN
+        if acquisition.outage is None:
+            cause, elapsed = error.__cause__ or error, now() - self._started
+            outage = Outage(acquisition.user, acquisition.options.label, cause, elapsed)
+            decision = decide(acquisition.options.on_unavailable, outage)
+            self._raise_if_stopped()  # the hook may have forked
+        if decision is Decision.FAIL_CLOSED:
+            raise self._unavailable(error)
+        # The process's table can't keep a request away from a holder that is not in it.
+        seen = acquisition.answer
+        if failed.held_elsewhere or (isinstance(seen, Busy) and seen.held_elsewhere):
+            return False
+        if decision is Decision.FAIL_OPEN:
+            acquisition.outage = error
+            acquisition.step(Step.FAIL_OPEN)
+        return decision is Decision.FAIL_OPEN
+
+    def _stop_failing_open(self) -> None:
+        if self._acquisition.step(Step.STOP_FAILING_OPEN):
+            self._manager.table.leave(self._acquisition)
+            self._acquisition.outage = None
+
+    def _wait_to_fail_open(self, tried_at: float) -> Blocked:
+        acquisition = self._acquisition
+        self._raise_if_out_of_order()
+        ahead = self._manager.table.waiters_ahead_of(acquisition)
+        if tried_at < self._deadline and ahead >= acquisition.options.max_waiters:
+            raise self._refusal(QueueFull)
+        return Blocked(tried_at, base.POLL)
+
+    def _raise_if_out_of_order(self, holders: Sequence[Contender] = ()) -> None:
+        if self._is_in_order is not None and not self._is_in_order():
+            raise self._refusal(WouldDeadlock, holders)
+
+    def _raise_if_stopped(self) -> None:
+        acquisition = self._acquisition
+        if acquisition.is_inherited:
+            message = "the process forked during this wait, which stays the parent's"
+        elif self._manager.closed:
+            message = "this UserLock was closed during the wait"
+        elif acquisition.state is State.CANCELLED:
+            message = "another thread ended this request during its wait"
+        else:
+            return
+        raise acquisition.error(LockUsageError, message)
+
+    def _refusal(
+        self, kind: type[LockTimeout | QueueFull | WouldDeadlock], holders: Sequence[Contender] = ()
+    ) -> Exception:
+        holders = holders or self._manager.table.describe(self._acquisition.name)
+        return busy_error(kind, self._acquisition, holders, now() - self._started)
+
+    def _unavailable(self, failure: StoreError | LockUsageError) -> LockUnavailable:
+        acquisition = self._acquisition
+        if not isinstance(failure, StoreDown):  # an outage is logged by its breaker
+            log_sparingly("requests are refused: %s", failure)
+        if isinstance(failure, Unconfirmed):
+            # The primary is up and has the grant. It is released only now that no try follows,
+            # since a late copy of the release would free that try's grant.
+            acquisition.step(Step.GIVE_UP)
+            self._manager.releaser.release([acquisition])
+        message = f"could not lock {acquisition.request.key!r}, so try again later: {failure}"
+        error = acquisition.error(LockUnavailable, message, now() - self._started)
+        error.__cause__ = failure.__cause__ or failure
+        return error

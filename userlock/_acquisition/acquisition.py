@@ -1,0 +1,208 @@
+"""The one object that owns an acquisition: its state, its clocks, and the store's last answer."""
+
+from enum import Enum
+from math import inf
+from os import getpid
+from typing import TypeVar
+
+from .._errors import LockLost, UserLockError
+from .._events import EventKind
+from .._options import Options
+from .._runtime import native
+from .._runtime.clock import now
+from .._runtime.mutex import synchronized
+from .._runtime.process import Process
+from .._stores.base import Busy, Claim, Granted, Release, Request, StoreDown, margin, needs_release
+from .._user import User
+from .states import RUNNING, TRANSITIONS, State, Step
+
+E = TypeVar("E", bound=UserLockError)
+
+RENEWALS_PER_LEASE = 3
+
+
+class Loss(Enum):
+    EXPIRED = "it could not be renewed in time"
+    OVERRAN = "the block ran past max_hold"
+    TAKEN = "its key was deleted or overwritten"
+    INHERITED = "it belongs to the process that this one was forked from"
+
+
+class Acquisition:
+    """One user's lock for one request. Nested blocks that re-enter it share it.
+
+    No method blocks or talks to the store. Times are by `now()`.
+    """
+
+    __slots__ = (
+        "_claim", "_loss", "_mutex", "_process", "answer", "asked_at", "due", "ended_at",
+        "entered_at", "in_doubt", "leases", "max_hold_at", "name", "options", "outage", "request",
+        "server", "state", "taker", "unreported", "user", "valid_until", "waited",
+    )  # fmt: skip
+
+    def __init__(
+        self, request: Request, user: User, options: Options, address: str, process: Process
+    ) -> None:
+        self.request = request
+        self.user = user
+        self.options = options
+        self.name = (address, request.key)  # equal for acquisitions of the same lock
+        self._process = process
+        self.taker = native.running_task()  # whose stack is logged if the lock is lost
+
+        # Only the request's own thread writes these, and only until it enters or gives up.
+        self.answer: Granted | Busy | None = None  # the last that the store gave
+        self.server = ""  # that the last try went to
+        self.asked_at = 0.0  # when the try that got it began
+        self.in_doubt = False  # an acquire went unanswered, and may have run or may yet
+        self.outage: StoreDown | None = None  # under which it fails open
+        self.entered_at: float | None = None
+        self.waited = 0.0
+
+        # Any thread may change these, through the synchronized methods.
+        self._mutex = native.new_reentrant_lock()
+        self.state = State.WAITING
+        self.leases: set[object] = set()  # of the blocks that are inside it
+        self.valid_until = inf  # the store keeps the grant at least so long
+        self.max_hold_at = inf
+        self.due = inf  # when the renewer should next look at it
+        self.ended_at = inf
+        self._claim: Claim | None = None
+        self._loss: Loss | None = None
+
+        self.unreported: dict[EventKind, bool] = {}
+        """Events that are owed to the listeners. The thread that pops one reports it."""
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._process.pid != getpid()
+
+    @property
+    def fence(self) -> int:
+        return self.answer.fence if isinstance(self.answer, Granted) else 0
+
+    @property
+    def lasts_until(self) -> float:
+        return min(self.valid_until, self.max_hold_at)
+
+    def pending_release(self) -> Release | None:
+        """What the store must be told to forget, if it may have anything."""
+        if isinstance(self.answer, Granted):
+            return Release(self.request, self.answer.fence, self.in_doubt)
+        if self.in_doubt or needs_release(self.answer):
+            return Release(self.request, 0, self.in_doubt)
+        return None
+
+    @synchronized
+    def step(self, step: Step) -> bool:
+        """Take a step, if it applies to the present state."""
+        return self._step(step)
+
+    @synchronized
+    def enter(self, started: float) -> bool:
+        """Start the block, on the last answer or under the outage. False if it was cancelled."""
+        entered_at = now()
+        if self.outage is not None:
+            self.asked_at = entered_at
+        elif isinstance(self.answer, Granted):
+            self._claim = self.answer.claim
+            self._count_on(self.asked_at, self.answer.seconds)
+        if has_entered := self._step(Step.ENTER):
+            self.entered_at, self.waited = entered_at, entered_at - started
+        return has_entered
+
+    @synchronized
+    def set_max_hold(self, starts_at: float) -> None:
+        self.max_hold_at = starts_at + self.options.max_hold
+        self.due = min(self.due, self.max_hold_at)
+
+    @synchronized
+    def extend(self, asked_at: float, seconds: float) -> None:
+        """Count on a renewal, unless its reply has come too late: loss is final."""
+        if self.loss() is None and self.state is State.HELD:
+            self._claim = None
+            self._count_on(asked_at, seconds)
+
+    @synchronized
+    def postpone(self, moment: float) -> None:
+        """Have the renewer come back at `moment`, or when the lease runs out if that is sooner."""
+        self.due = min(moment, self.lasts_until)
+
+    @synchronized
+    def confirm_claim(self) -> bool:
+        """Count on a full lease if the claim of an early entry has been answered with yes."""
+        if (claim := self._claim) is None or not claim.is_confirmed():
+            return False
+        self._claim = None
+        if self.state is State.HELD:
+            self._count_on(self.asked_at, self.request.lease)
+        return True
+
+    def loss(self) -> Loss | None:
+        """Why it is lost, if it is. The clock decides, so no other thread has to run first."""
+        if self.is_inherited:  # before the mutex, which a thread that the fork ended may hold
+            return Loss.INHERITED
+        return self._check_clock()
+
+    @synchronized
+    def lose(self, reason: Loss, step: Step = Step.LOSE) -> None:
+        if self._loss is None and (self.state, step) in TRANSITIONS:
+            self._loss = reason
+            self.unreported[EventKind.LOST] = True
+            self._step(step)
+
+    def is_on_last_lease(self) -> bool:
+        """Whether max_hold ends too soon for another renewal to be of use."""
+        return self.valid_until >= self.max_hold_at - 2 * margin(self.request.lease)
+
+    @synchronized
+    def add_lease(self, lease: object) -> bool:
+        """Let a nested block in. False if another thread has just ended the last one."""
+        if is_running := self.state in RUNNING:
+            self.leases.add(lease)
+        return is_running
+
+    @synchronized
+    def remove_lease(self, lease: object) -> bool:
+        """Let a block out. True for the one call that leaves the acquisition to be released."""
+        moment = now()
+        if moment >= self.valid_until or moment >= self.max_hold_at:
+            self._check_clock()
+        was_inside = lease in self.leases
+        self.leases.discard(lease)
+        if not self.leases and self._step(Step.END):
+            self.ended_at = moment
+        return was_inside and self.state is State.RELEASING
+
+    def lost_error(self) -> LockLost:
+        reason = (self.loss() or Loss.TAKEN).value
+        return self.error(
+            LockLost,
+            f"the lock on {self.request.key!r} is lost, as {reason}; another request may be "
+            "running, so roll back",
+        )
+
+    def error(self, kind: type[E], message: str, waited: float | None = None) -> E:
+        return kind(
+            message, user=self.user, key=self.request.key, label=self.options.label, waited=waited
+        )
+
+    def _step(self, step: Step) -> bool:
+        following = TRANSITIONS.get((self.state, step))
+        self.state = following or self.state
+        return following is not None
+
+    @synchronized
+    def _check_clock(self) -> Loss | None:
+        if self._loss is None and self.state in RUNNING:
+            # The handler may have kept the renewer from reading the claim's answer until now.
+            if now() >= self.valid_until:
+                self.confirm_claim()
+            if now() >= self.lasts_until:
+                self.lose(Loss.OVERRAN if self.is_on_last_lease() else Loss.EXPIRED)
+        return self._loss
+
+    def _count_on(self, asked_at: float, seconds: float) -> None:
+        """The store's count began after `asked_at`, so ours ends first."""
+        self.valid_until = asked_at + seconds - margin(seconds)
+        self.due = min(asked_at + seconds / RENEWALS_PER_LEASE, self.max_hold_at)

@@ -1,0 +1,62 @@
+"""The running parts of one `UserLock` in one process."""
+
+from collections.abc import Sequence
+
+from .._events import Listener
+from .._options import Options
+from .._runtime.process import this_process
+from .._scope import WHOLE_USER, Scope
+from .._stores import Backend
+from .._stores.base import Request
+from .._stores.tokens import tokens_for
+from .._stores.waiters import waiters, wake_all
+from .._user import User
+from .acquisition import Acquisition
+from .per_server import PerServer
+from .releaser import Releaser
+from .renewer import Renewer
+from .reporter import Reporter
+from .retrying import RetryWait
+from .table import table
+
+
+class LockManager:
+    def __init__(
+        self,
+        backend: Backend,
+        namespace: str,
+        timeout: float,
+        retry_wait: RetryWait | None,
+        listeners: tuple[Listener, ...],
+    ) -> None:
+        self.address = backend.address
+        self.namespace = namespace
+        self.retry_wait = retry_wait
+        self.table, self.waiters = table.get(), waiters.get()
+        self.reporter = Reporter(listeners)
+        self.store = backend.open(self.reporter.report_breaker)
+        self.closed = False
+        self._process, self._tokens = this_process(), tokens_for(backend.address)
+        self._timeout = timeout
+        self.renewers = PerServer(lambda: Renewer(lambda: self.store, self.reporter, timeout))
+        self.releaser = Releaser(lambda: self.store, self.renewers, self.reporter, timeout)
+
+    def new_acquisition(self, key: str, user: User, options: Options) -> Acquisition:
+        _, lease, max_hold, max_waiters, _, resources, shared, label = options
+        scope = Scope(resources, shared) if resources or shared else WHOLE_USER
+        token, lease = self._tokens.new(), min(lease, max_hold)
+        request = Request(key, token, scope, label, lease, max_waiters, self._process.pid)
+        return Acquisition(request, user, options, self.address, self._process)
+
+    def set_max_hold(self, acquisitions: Sequence[Acquisition], starts_at: float) -> None:
+        for acquisition in acquisitions:
+            acquisition.set_max_hold(starts_at)
+            self.renewers[acquisition.server].watch(acquisition)
+
+    def close(self) -> None:
+        self.closed = True
+        wake_all()
+        self.renewers.close()
+        self.releaser.close()
+        self.store.close()
+        self.reporter.close(3 * self._timeout)

@@ -1,0 +1,102 @@
+"""The wait between tries, as tenacity's strategies: whether to retry, when to stop, how long."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import NamedTuple, TypeAlias
+
+from tenacity import RetryCallState, Retrying, wait_fixed, wait_random_exponential
+from tenacity.retry import retry_base
+from tenacity.stop import stop_base
+from tenacity.wait import wait_base
+
+from .._contender import Contender
+from .._errors import LockUsageError
+from .._runtime.clock import now
+from .._stores.base import KEEP_ALIVE, POLL, StoreError
+
+RetryWait: TypeAlias = Callable[[RetryCallState], float]
+
+SHORTEST_SLEEP = 0.001
+
+
+class Blocked(NamedTuple):
+    """The result of a try that did not get the lock."""
+
+    at: float
+    recheck: float  # the longest sleep that is safe: the place or the grant must be kept alive
+    will_wake: bool = True
+    holders: Sequence[Contender] = ()
+    failure: StoreError | LockUsageError | None = None
+
+
+class RetryIfBlocked(retry_base):
+    def __call__(self, retry_state: RetryCallState) -> bool:
+        assert retry_state.outcome is not None
+        # Raised here, since tenacity would take an exception that is falsy for a success.
+        if (error := retry_state.outcome.exception()) is not None:
+            raise error
+        return retry_state.outcome.result() is not None
+
+
+class StopAtDeadline(stop_base):
+    """Stops after a try that was made at the deadline or later, so the whole wait is used.
+
+    tenacity's own stops count from its first attempt, on a clock that a user's test may freeze.
+    """
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+
+    def __call__(self, retry_state: RetryCallState) -> bool:
+        return _result_of(retry_state).at >= self._deadline
+
+
+class WaitForWakeUp(wait_base):
+    """The default pace: back off after a failure, and poll only if no wake-up can be expected."""
+
+    _after_failure = wait_random_exponential(multiplier=POLL, max=KEEP_ALIVE)
+    _polling = wait_fixed(POLL)
+
+    def __call__(self, retry_state: RetryCallState) -> float:
+        blocked = _result_of(retry_state)
+        if blocked.failure:
+            return self._after_failure(retry_state)
+        return inf if blocked.will_wake else self._polling(retry_state)
+
+
+class WaitAtMost(wait_base):
+    """Shortens another strategy's wait, so that it costs no place and ends at the deadline."""
+
+    def __init__(self, pace: RetryWait, deadline: float) -> None:
+        self._pace = pace
+        self._deadline = deadline
+
+    def __call__(self, retry_state: RetryCallState) -> float:
+        pace, recheck = self._pace(retry_state), _result_of(retry_state).recheck
+        return max(SHORTEST_SLEEP, min(pace, recheck, self._deadline - now()))
+
+
+def retry(
+    try_again: Callable[[], Blocked | None],
+    first: Blocked,
+    deadline: float,
+    pace: RetryWait | None,
+    sleep: Callable[[float], None],
+) -> Blocked | None:
+    """Go on from a first try that was blocked. Returns the last try's result."""
+    # Made for each wait, as a Retrying keeps state that greenlets can't share.
+    retrying = Retrying(
+        retry=RetryIfBlocked(),
+        stop=StopAtDeadline(deadline),
+        wait=WaitAtMost(WaitForWakeUp() if pace is None else pace, deadline),
+        sleep=sleep,
+        retry_error_callback=_result_of,
+    )
+    made_already = [first]
+    return retrying(lambda: made_already.pop() if made_already else try_again())
+
+
+def _result_of(retry_state: RetryCallState) -> Blocked:
+    assert retry_state.outcome is not None
+    blocked: Blocked = retry_state.outcome.result()
+    return blocked

@@ -1,0 +1,60 @@
+"""The states of an acquisition, and every way from one to another."""
+
+from enum import StrEnum, auto
+
+
+class State(StrEnum):
+    WAITING = auto()
+    """It is asking the store, or sleeps until the next try."""
+    FAILING_OPEN = auto()
+    """The store is down and the policy lets it run, once no block of this process is in the way."""
+    CANCELLED = auto()
+    """Another thread ended its block during the wait. Its own thread has yet to notice."""
+    HELD = auto()
+    """Its block runs under the lock."""
+    DEGRADED = auto()
+    """Its block runs without the lock, having failed open."""
+    LOST = auto()
+    """Its block still runs, and another request may be running too."""
+    RELEASING = auto()
+    """Its block is over or will never run, and the process has yet to clean up after it."""
+    RELEASED = auto()
+    """The store has answered the release, or that is left to the releaser's backlog."""
+
+
+class Step(StrEnum):
+    FAIL_OPEN = auto()
+    STOP_FAILING_OPEN = auto()
+    ENTER = auto()
+    GIVE_UP = auto()
+    LOSE = auto()
+    END = auto()
+    FIND_GONE = auto()
+    FINISH = auto()
+
+
+TRANSITIONS = {
+    # Only the request's own thread takes these steps.
+    (State.WAITING, Step.ENTER): State.HELD,
+    (State.WAITING, Step.FAIL_OPEN): State.FAILING_OPEN,
+    (State.FAILING_OPEN, Step.STOP_FAILING_OPEN): State.WAITING,
+    (State.FAILING_OPEN, Step.ENTER): State.DEGRADED,
+    (State.WAITING, Step.GIVE_UP): State.RELEASING,
+    (State.FAILING_OPEN, Step.GIVE_UP): State.RELEASING,
+    (State.CANCELLED, Step.GIVE_UP): State.RELEASING,
+    # Any thread may take these. During the wait, END must not release: a try may be on its way.
+    (State.WAITING, Step.END): State.CANCELLED,
+    (State.FAILING_OPEN, Step.END): State.CANCELLED,
+    (State.HELD, Step.LOSE): State.LOST,
+    (State.DEGRADED, Step.LOSE): State.LOST,
+    (State.HELD, Step.END): State.RELEASING,
+    (State.DEGRADED, Step.END): State.RELEASING,
+    (State.LOST, Step.END): State.RELEASING,
+    (State.RELEASING, Step.FIND_GONE): State.RELEASING,  # it was lost without knowing
+    (State.RELEASING, Step.FINISH): State.RELEASED,
+}
+"""A step that is not listed for a state does nothing. So steps are safe to repeat, and when two
+threads race, the second finds that its step no longer applies."""
+
+RUNNING = frozenset([State.HELD, State.DEGRADED, State.LOST])
+OVER = frozenset([State.CANCELLED, State.RELEASING, State.RELEASED])

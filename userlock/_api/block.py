@@ -1,0 +1,190 @@
+"""The `with` block: it takes its users in order, and leaves nothing behind on any way out."""
+
+import sys
+from asyncio import _get_running_loop
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from .._acquisition.acquire import Acquirer
+from .._acquisition.acquisition import Acquisition
+from .._acquisition.manager import LockManager
+from .._acquisition.states import Step
+from .._errors import LockBusy, LockUnavailable, LockUsageError
+from .._events import Event, EventKind
+from .._options import Options
+from .._runtime import blocking
+from .._runtime.clock import now
+from .._runtime.native import caller
+from .._runtime.watched_exit import WatchedExit
+from .._scope import Scope
+from .._user import User
+from .lease import Lease, release, release_later
+from .ownership import Holdings, holdings_of, owned
+
+T = TypeVar("T")
+
+ANONYMOUS = ""  # the key of the lease in a block without users
+LISTENERS_PATIENCE = 60.0
+
+
+class Block(Generic[T]):
+    """`users` is by key. `result` picks what `as` receives from the leases, also by key."""
+
+    __slots__ = (
+        "__weakref__", "_entered", "_exit_watch", "_is_again", "_leases", "_manager", "_options",
+        "_result", "_users",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        manager: Callable[[], LockManager],
+        users: Mapping[str, User],
+        options: Options,
+        result: Callable[[Mapping[str, Lease]], T],
+    ) -> None:
+        self._manager = manager
+        self._users = users
+        self._options = options
+        self._result = result
+        self._leases: dict[str, Lease] = {}
+        self._entered = self._is_again = False
+        self._exit_watch: object = None
+
+    def __enter__(self) -> T:
+        entered_before, self._entered = self._entered, True
+        if entered_before:
+            raise LockUsageError("this hold was entered before; call hold() again for each block")
+        try:
+            try:
+                self._take_all()
+                return self._result(self._leases)
+            except (LockBusy, LockUnavailable) as refusal:
+                self._clean_up_after(refusal)
+                raise
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _exit(self, *_: object) -> None:
+        release([*self._leases.values()])
+        self._exit_watch = None
+
+    if TYPE_CHECKING:
+        __exit__ = _exit
+    else:
+        __exit__ = WatchedExit(_exit)
+
+    def again(self) -> "Block[T]":
+        """A block for those of this one's users that are not released yet."""
+        users = {key: user for key, user in self._users.items() if self._leases[key]._is_open}
+        block = Block(self._manager, users, self._options, self._result)
+        block._is_again = True
+        return block
+
+    def _take_all(self) -> None:
+        if _get_running_loop() is not None:
+            blocking.refuse_asyncio_task()
+        if "eventlet" in sys.modules:
+            blocking.refuse_late_eventlet_patch()
+        manager, owner, leases = self._manager(), caller(), self._leases
+        mine = holdings_of(owner)
+        holdings = mine[-1].leases
+        if not self._users:
+            leases[ANONYMOUS] = Lease(manager, manager.namespace, owner, holdings, None)
+            holdings[leases[ANONYMOUS]] = None
+            if manager.reporter.listeners and not self._is_again:
+                manager.reporter.emit(Event(EventKind.ANONYMOUS, label=self._options.label))
+            return
+
+        # 1. Re-enter what the caller holds. That can't wait, and its refusal costs no round trip.
+        keys, is_nested = sorted(self._users), bool(holdings) or len(mine) > 1
+        if is_nested:
+            keys = [key for key in keys if not self._reenter(key, manager, owner, mine)]
+        if keys and not blocking.may_block():
+            raise blocking.Reentered
+
+        # 2. Take the others in the order of their keys, which everybody follows.
+        taken: list[Acquisition] = []
+        started, outage = now(), None
+        for key in keys:
+            acquisition = manager.new_acquisition(key, self._users[key], self._options)
+            lease = leases[key] = Lease(manager, manager.namespace, owner, holdings, acquisition)
+            acquisition.leases.add(lease)
+            holdings[lease] = None  # already, since a hook or a listener may take another lock
+            is_in_order = partial(_is_in_order, key, manager.namespace) if is_nested else None
+            Acquirer(manager, acquisition, started, is_in_order).acquire(outage)
+            lease._waited, outage = acquisition.waited, acquisition.outage
+            taken.append(acquisition)
+
+        # 3. max_hold is the handler's time. It starts when the last user is taken, and pauses for
+        #    the listeners, but not for ever, as one of them may hang.
+        if taken:
+            starts_at = taken[-1].asked_at
+            if manager.reporter.listeners:
+                manager.set_max_hold(taken, starts_at + LISTENERS_PATIENCE)
+                paused_at = now()
+                for acquisition in taken:
+                    manager.reporter.report_start(acquisition)
+                starts_at += min(now() - paused_at, LISTENERS_PATIENCE)
+            manager.set_max_hold(taken, starts_at)
+
+        if len(leases) > 1:
+            # Reversed, so that current() is the first user's lease: the giver's, not the taker's.
+            for key in reversed([*self._users]):
+                leases[key].check()  # it may have been lost during the wait for the next
+                holdings[leases[key]] = holdings.pop(leases[key], None)
+
+    def _reenter(self, key: str, manager: LockManager, owner: object, mine: list[Holdings]) -> bool:
+        # No generator here: an interrupt that lands in an abandoned one's clean-up is swallowed.
+        running, outer = manager.table.running((manager.address, key)), None
+        for lease in [lease for each in running for lease in each.leases.copy()]:
+            if True in [lease in holdings.leases for holdings in mine]:
+                outer = lease
+        if not isinstance(outer, Lease) or (acquisition := outer._acquisition) is None:
+            return False
+        held, wanted = (
+            acquisition.request.scope,
+            Scope(self._options.resources, self._options.shared),
+        )
+        if not held.covers(wanted):
+            raise acquisition.error(
+                LockUsageError,
+                f"the caller holds {held} of {key!r} and asks for {wanted}, which could deadlock; "
+                "ask for all of it in the outer block",
+            )
+        outer.check()
+        inner = Lease(outer._manager, manager.namespace, owner, mine[-1].leases, acquisition)
+        self._leases[key] = inner
+        if is_in := acquisition.add_lease(inner):
+            mine[-1].leases[inner] = None
+        return is_in
+
+    def _clean_up_after(self, refusal: LockBusy | LockUnavailable) -> None:
+        leases, is_busy = self._give_up(), isinstance(refusal, LockBusy)
+        # With Redis down, waiting for the releases would only add a timeout.
+        (release if is_busy else release_later)(leases)
+        kind = EventKind.BUSY if is_busy else EventKind.UNAVAILABLE
+        event = Event(kind, refusal.user, self._options.label, refusal.waited or 0.0, cause=refusal)
+        leases[-1]._manager.reporter.emit(event)
+
+    def _abandon(self, _: object = None) -> None:
+        release_later(self._give_up())
+        self._exit_watch = None
+
+    def _give_up(self) -> list[Lease]:
+        """Only when no try can follow: in the request's own thread, or after it has left."""
+        leases = [*self._leases.values()]
+        for lease in leases:
+            if lease._acquisition and not lease._acquisition.is_inherited:
+                lease._acquisition.step(Step.GIVE_UP)
+        return leases
+
+
+def _is_in_order(key: str, namespace: str) -> bool:
+    """If everybody waits only for a key greater than all that they hold, there is no cycle.
+
+    This looks at every lease of the caller's, so it is put off until `key` proves busy.
+    """
+    held = [lease._acquisition for lease in owned(namespace)]
+    return False not in [key > each.request.key for each in held if each]

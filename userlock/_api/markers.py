@@ -1,0 +1,83 @@
+"""`@read_only` and `@locking`: notes on a handler, for whatever wraps it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack
+
+from .._errors import LockUsageError
+from .._options import HoldOptions, check_callable, check_options
+from .._user import User, UserLike
+
+T = TypeVar("T")
+
+Also: TypeAlias = Callable[..., Iterable[UserLike]] | str
+
+ATTRIBUTE = "__userlock__"
+
+
+class Marker(NamedTuple):
+    read_only: bool
+    options: Mapping[str, Any]
+    also: tuple[Also, ...]
+
+
+UNMARKED = Marker(read_only=False, options={}, also=())
+
+
+def read_only(handler: T) -> T:
+    """Mark a handler as taking no lock. It may then see another request's write half done."""
+    return _mark(handler, UNMARKED._replace(read_only=True))
+
+
+def locking(*, also: Also | None = None, **options: Unpack[HoldOptions]) -> Callable[[T], T]:
+    """Mark a handler with options of its own, which win over those of whatever wraps it."""
+    marker = new_marker(also, options)
+    return lambda handler: _mark(handler, marker)
+
+
+def new_marker(also: Also | None, options: HoldOptions) -> Marker:
+    check_source("also", also)
+    return Marker(False, check_options(options), () if also is None else (also,))
+
+
+def marker_of(handler: object) -> Marker:
+    """The marker on a handler, or on the class of a callable object. Never a base class's."""
+    if type(handler) is Marker:
+        return handler
+    for holder in (handler, type(handler)):
+        marker: Marker | None = getattr(holder, "__dict__", {}).get(ATTRIBUTE)
+        if marker is not None:
+            return marker
+    return marker_of(handler.func) if isinstance(handler, partial) else UNMARKED
+
+
+def check_source(name: str, source: object) -> None:
+    """`user=` and `also=` each name a parameter, or are called with the handler's arguments."""
+    if source is not None and not isinstance(source, str):
+        check_callable(name, source)
+
+
+def listed_users(others: object) -> list[object]:
+    """What `also=` gave, if it is a list of users."""
+    # Given a default region, the pair ("KR", 7) would pass for two bare ids and lock neither.
+    is_pair = isinstance(others, tuple) and not all(isinstance(o, User | tuple) for o in others)
+    if is_pair or isinstance(others, str | bytes) or not isinstance(others, Iterable):
+        raise LockUsageError(f"also= must give a list of users, not {others!r}")
+    return list(others)
+
+
+def _mark(handler: T, marker: Marker) -> T:
+    target = handler.__func__ if isinstance(handler, staticmethod | classmethod) else handler
+    if not callable(target):
+        raise LockUsageError(f"only a function or a class can be marked, not {handler!r}")
+    earlier: Marker | None = getattr(target, "__dict__", {}).get(ATTRIBUTE)
+    if earlier is not None:
+        if earlier.read_only != marker.read_only:
+            raise LockUsageError(f"{handler!r} can't be both @read_only and @locking")
+        options = {**earlier.options, **marker.options}
+        marker = Marker(marker.read_only, options, earlier.also + marker.also)
+    try:
+        setattr(target, ATTRIBUTE, marker)
+    except (AttributeError, TypeError):
+        raise LockUsageError(f"{handler!r} can't be marked; mark its function instead") from None
+    return handler

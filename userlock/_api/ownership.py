@@ -1,0 +1,141 @@
+"""The one record of which leases the running thread or greenlet owns."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from .._acquisition.acquisition import Acquisition
+from .._errors import LockUsageError
+from .._runtime.native import caller
+from .lease import Lease
+
+Y = TypeVar("Y")
+S = TypeVar("S")
+R = TypeVar("R")
+
+
+NOBODY = 0
+
+
+class Holdings:
+    """The open leases of one owner, oldest first.
+
+    They are found through a context variable. A context can be copied to another thread or
+    greenlet, so they count only for their owner.
+    """
+
+    __slots__ = ("is_kept", "leases", "owner_id")
+
+    def __init__(self, owner_id: int) -> None:
+        self.owner_id = owner_id  # the id is not reused, as each lease keeps its owner alive
+        self.leases: dict[Lease, None] = {}  # a lease takes itself out
+        self.is_kept = False  # it stays in use while it is empty
+
+
+# Outermost first. There is more than one only around a generator or a `Turn`.
+_holdings: ContextVar[tuple[Holdings, ...]] = ContextVar("userlock.holdings", default=())
+
+
+def holdings_of(owner: object) -> list[Holdings]:
+    """The caller's. Its next leases go to the last."""
+    in_use, mine = [], []
+    for holdings in _holdings.get():
+        # An empty one is not used again: the next request may run in a copy of this context.
+        if (holdings.leases or holdings.is_kept) and holdings.owner_id != NOBODY:
+            in_use.append(holdings)
+            if holdings.owner_id == id(owner):
+                mine.append(holdings)
+    if not mine:
+        mine.append(Holdings(id(owner)))
+        _holdings.set((*in_use, *mine))
+    return mine
+
+
+def owned(namespace: str) -> list[Lease]:
+    """The caller's open leases under one prefix and address, outermost first."""
+    owner_id = id(caller())
+    return [
+        lease
+        for holdings in _holdings.get()
+        if holdings.owner_id == owner_id
+        for lease in holdings.leases.copy()
+        if lease._is_open
+        and lease._namespace == namespace
+        and (lease._acquisition is None or _has_entered_here(lease._acquisition))
+    ]
+
+
+def _has_entered_here(acquisition: Acquisition) -> bool:
+    return acquisition.entered_at is not None and not acquisition.is_inherited
+
+
+class PortableHoldings:
+    """The leases of work that may be suspended and resumed elsewhere, such as a generator."""
+
+    __slots__ = ("_own",)
+
+    def __init__(self) -> None:
+        self._own = Holdings(NOBODY)
+        self._own.is_kept = True
+
+    def resume(self) -> None:
+        """The caller owns them from now on, and any lease that it takes joins them."""
+        _adopt(self._own, caller())
+        _holdings.set((*self._others(), self._own))
+
+    def suspend(self) -> None:
+        """Nobody owns them from now on, in a copy of this context either. Safe to repeat."""
+        self._own.owner_id = NOBODY
+        _holdings.set(tuple(self._others()))
+
+    def end(self) -> None:
+        """Once they are empty, the caller's new leases no longer join them."""
+        self._own.is_kept = False
+
+    def __del__(self) -> None:
+        """For a turn that is dropped, or a `suspend` that an interrupt has cut short."""
+        if hasattr(self, "_own"):
+            self._own.is_kept = False
+
+    def _others(self) -> list[Holdings]:
+        owned_now = [each for each in _holdings.get() if each.owner_id != NOBODY]
+        return [e for e in owned_now if e is not self._own and (e.leases or e.is_kept)]
+
+
+def with_holdings(
+    make: Callable[[], Generator[Y, S, R]], holdings: PortableHoldings
+) -> Generator[Y, S, R]:
+    """Make a generator's leases its own: whoever resumes it owns them until it yields."""
+    generator = make()
+    resume: Any = generator.send
+    value: object = None
+    with closing(generator):
+        while True:
+            try:
+                holdings.resume()
+                item = resume(value)
+            except StopIteration as stop:
+                result: R = stop.value
+                return result
+            finally:
+                holdings.suspend()
+            try:
+                resume, value = generator.send, (yield item)
+            except BaseException as error:
+                resume, value = generator.throw, error
+
+
+def _adopt(holdings: Holdings, owner: object) -> None:
+    leases = holdings.leases.copy()
+    for lease in leases:
+        acquisition = lease._acquisition
+        if lease._owner is not owner and acquisition and acquisition.leases - leases.keys():
+            raise acquisition.error(
+                LockUsageError,
+                f"this generator shares its hold on {acquisition.request.key!r} with another "
+                "block, so only the thread or greenlet that started it may resume it",
+            )
+    for lease in leases:
+        lease._owner = owner
+    holdings.owner_id = id(owner)

@@ -1,0 +1,76 @@
+"""Puts one thread or greenlet to sleep, until any other wakes it.
+
+An `unpark` that comes before the `park` is kept. Several may merge into one, so a sleeper looks
+again at what it waits for.
+"""
+
+import sys
+from contextlib import suppress
+from typing import Any, Protocol
+
+from . import native
+
+
+class Parker(Protocol):
+    def unpark(self) -> None: ...
+
+    def park(self, seconds: float | None = None) -> None: ...
+
+
+class ThreadParker:
+    """Puts the whole thread to sleep."""
+
+    __slots__ = ("_blocked",)
+
+    def __init__(self) -> None:
+        self._blocked = native.new_lock()
+        self._blocked.acquire()
+
+    def unpark(self) -> None:
+        with suppress(RuntimeError):  # unparked already
+            self._blocked.release()
+
+    def park(self, seconds: float | None = None) -> None:
+        self._blocked.acquire(timeout=-1 if seconds is None else max(seconds, 0))
+
+
+class GreenletParker:
+    """Lets the thread's other greenlets run."""
+
+    __slots__ = ("_hub", "_is_unparked", "_sleeper")
+
+    def __init__(self) -> None:
+        self._hub = sys.modules["gevent.hub"].get_hub()
+        self._is_unparked = False
+        self._sleeper: Any = None
+
+    def unpark(self) -> None:
+        self._is_unparked = True
+        sleeper, loop = self._sleeper, self._hub.loop  # no loop once the sleeper's thread has ended
+        if sleeper is not None and loop is not None:
+            if native.thread_id() == self._hub.thread_ident:
+                loop.run_callback(sleeper.switch, None)
+            else:
+                loop.run_callback_threadsafe(sleeper.switch, None)
+
+    def park(self, seconds: float | None = None) -> None:
+        # A Waiter ignores a switch that comes after its greenlet has gone on.
+        sleeper = self._sleeper = sys.modules["gevent.hub"].Waiter(self._hub)
+        try:
+            if self._is_unparked:
+                return
+            if seconds is None:
+                sleeper.get()
+                return
+            with self._hub.loop.timer(max(seconds, 0)) as timer:
+                timer.start(sleeper.switch, None, update=True)
+                sleeper.get()
+        finally:
+            self._sleeper, self._is_unparked = None, False
+
+
+def parker_for_caller() -> Parker:
+    # Even without the patch, a waiting greenlet must let the one that holds the lock run.
+    if native.is_patched() or native.current_hub() is not None:
+        return GreenletParker()
+    return ThreadParker()

@@ -1,0 +1,55 @@
+"""The names and entries of stored format 1. `lua/common.lua` has the rest of it."""
+
+import json
+import re
+from functools import lru_cache
+from urllib.parse import quote, unquote
+
+from ..._contender import Contender
+from ..._scope import Scope
+from ..base import Offer, hostname
+from ..waiters import wake
+
+FOREIGN = Contender(id="foreign", label="foreign", host=None, pid=None, age=None, foreign=True)
+
+_WAKE_UP = re.compile(rb"([\w-]+) (\d+) (\d+)")
+
+
+def keys_of(key: str, token: str) -> tuple[str, ...]:
+    """The KEYS of every script. The braces keep them all in the key's cluster slot."""
+    helper = f"{{{key}}}:"
+    return key, f"{helper}queue", f"{helper}alive", f"{helper}fence", f"{helper}gone:{token}"
+
+
+def channel_of(client_name: str) -> str:
+    return f"userlock:wake:{client_name}"
+
+
+@lru_cache(maxsize=1024)
+def describe(scope: Scope, label: str, pid: int) -> str:
+    """An entry, after its token."""
+    names = "".join(f",{quote(name, safe='')}" for name in sorted(scope.resources or ()))
+    about = json.dumps({"label": label, "host": hostname.get(), "pid": pid}, separators=(",", ":"))
+    return f"{'s' if scope.shared else 'x'}{names} {about}"
+
+
+def contender_from(entry: bytes, age_ms: int, left_ms: int | None = None) -> Contender:
+    token, scope, about_json = entry.decode().split(" ", 2)
+    mode, *names = scope.split(",")
+    about = json.loads(about_json)
+    return Contender(
+        id=token,
+        label=about["label"],
+        host=about["host"],
+        pid=about["pid"],
+        age=max(age_ms, 0) / 1000,
+        time_left=None if left_ms is None else left_ms / 1000,
+        resources=frozenset(map(unquote, names)) or None,
+        shared=mode == "s",
+    )
+
+
+def deliver_wake_up(message: bytes) -> None:
+    """Wake the request for which the lock has been reserved, if it still waits."""
+    if fields := _WAKE_UP.match(message):
+        wake(fields[1].decode(), Offer(int(fields[2]), int(fields[3])))

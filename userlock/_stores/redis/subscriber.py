@@ -1,0 +1,99 @@
+"""One subscription that wakes all of a process's waiters. Losing it costs latency only."""
+
+from collections.abc import Callable
+from typing import Any
+
+from redis import RedisError
+
+from ..._runtime.clock import now
+from ..._runtime.worker import LINGER, Worker
+from ..waiters import wake_all
+from .connection import Connection
+from .format import channel_of, deliver_wake_up
+from .server import Server
+
+READ_SLICE = 0.05  # how soon the thread notices close()
+RECONNECT_PAUSE = 0.5
+HEARTBEAT = 2.0
+
+
+class Subscriber:
+    """It listens on any primary that has answered a waiter: a cluster passes messages around."""
+
+    def __init__(self, client_name: str, is_primary: Callable[[Server], bool]) -> None:
+        self._channel = channel_of(client_name)
+        self._is_primary = is_primary
+        self._answering: Server | None = None
+        self._connection: Connection | None = None
+        # gevent 24 crashes at exit if a thread is still reading one of its sockets.
+        self._worker = Worker(
+            self._listen, on_thread_end=self._disconnect, on_process_exit=self.close
+        )
+        self._needed_until = 0.0
+        self._next_subscribe = 0.0
+        self._confirm_by: float | None = None
+        self._closed = False
+        self._subscribed = False
+
+    def expect(self, server: Server) -> bool:
+        """Note that a request waits on `server`, and say whether its wake-up would be heard now."""
+        self._answering = server
+        self._needed_until = now() + LINGER
+        if not self._subscribed and not self._closed:
+            self._worker.wake()
+        return self._subscribed
+
+    def close(self) -> None:
+        self._closed = True
+        timeout = self._answering.timeout if self._answering else 0
+        self._worker.stop(patience=2 * timeout + READ_SLICE)
+
+    def _listen(self) -> float | None:
+        started = now()
+        if self._closed or started > self._needed_until or self._answering is None:
+            self._disconnect()
+            return None
+        connection = self._connection = self._connection or Connection(self._answering)
+        try:
+            if started >= self._next_subscribe:
+                # Subscribing again is the heartbeat: a dead connection looks like a quiet one.
+                connection.connected().send_command("SUBSCRIBE", self._channel)
+                self._confirm_by = now() + connection.server.timeout
+                self._next_subscribe = self._confirm_by + HEARTBEAT
+            elif not self._subscribed and self._confirm_by is None:
+                self._connection = None
+                return self._next_subscribe
+            if not self._is_primary(connection.server):
+                raise RedisError("this server has been replaced")
+            self._read(connection.connected())
+        except RedisError:
+            self._disconnect()
+            self._next_subscribe = now() + RECONNECT_PAUSE
+        return started
+
+    def _read(self, client: Any) -> None:
+        if not client.can_read(READ_SLICE):
+            if self._confirm_by is not None and now() > self._confirm_by:
+                raise RedisError("the subscription was not confirmed")
+            return
+        kind, _, message = client.read_response()
+        if kind == b"subscribe":
+            self._confirm_by = None
+            self._set_subscribed(True)
+        else:
+            deliver_wake_up(message)
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()
+        self._confirm_by = None
+        self._next_subscribe = 0.0
+        self._set_subscribed(False)
+
+    def _set_subscribed(self, subscribed: bool) -> None:
+        if subscribed != self._subscribed:
+            self._subscribed = subscribed
+            # A waiter may have missed its wake-up, or is sleeping in the hope of one that can no
+            # longer come. Either way it must ask the store again.
+            wake_all()

@@ -1,0 +1,49 @@
+"""How a store wakes the requests of this process that wait for it."""
+
+from .._runtime.parker import Parker, parker_for_caller
+from .._runtime.process import PerProcess
+from .base import Offer, Request
+
+
+class Waiter:
+    """Any thread may wake it. Only the request's own sleeps, and takes the offer."""
+
+    __slots__ = ("_is_woken", "_offer", "_parker", "request")
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._offer: Offer | None = None
+        self._parker: Parker | None = None  # made on demand, as most requests never sleep
+        self._is_woken = False
+
+    def wake(self, offer: Offer | None = None) -> None:
+        self._offer = offer or self._offer
+        self._is_woken = True
+        if self._parker is not None:
+            self._parker.unpark()
+
+    def sleep(self, seconds: float) -> None:
+        """For so long, or until it is woken, which may have happened since it last slept."""
+        if self._parker is None:
+            self._parker = parker_for_caller()
+            if self._is_woken:
+                return
+        self._parker.park(seconds)
+
+    def take_offer(self) -> Offer | None:
+        offer, self._offer = self._offer, None
+        return offer
+
+
+waiters: PerProcess[dict[str, Waiter]] = PerProcess(dict)
+"""By token, from before a request's first acquire until its wait ends."""
+
+
+def wake(token: str, offer: Offer | None = None) -> None:
+    if waiter := waiters.get().get(token):
+        waiter.wake(offer)
+
+
+def wake_all() -> None:
+    for waiter in waiters.get().copy().values():
+        waiter.wake()
