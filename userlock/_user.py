@@ -76,8 +76,11 @@ def prefix_text(value: object) -> str:
 
 
 def to_user(value: object, default_region: str | None) -> User:
-    if type(value) is int and default_region is not None:
-        return User(default_region, value)
+    if type(value) is int and default_region is not None and -_BIG < value < _BIG:
+        user = object.__new__(User)  # nothing is left to check, and this is the usual case
+        _set_region(user, default_region)
+        _set_id(user, str(value))
+        return user
     if isinstance(value, User):
         return value
     if isinstance(value, tuple) and len(value) == 2:

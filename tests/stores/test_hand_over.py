@@ -10,28 +10,12 @@ from hypothesis import strategies as st
 from tests.support import KEY, USER, as_another_process, is_free, throughout, until
 from tests.support.actors import Holder, Task, visit
 from userlock import LockLost
-from userlock._acquisition.acquire import Acquirer
 from userlock._scope import Scope
 from userlock._stores import base
 from userlock._stores.redis import lua, wire
 from userlock._stores.redis.format import channel_of, keys_of
 from userlock._stores.waiters import waiters
 from userlock.testing import held_by_other, outage, wait_until_queued
-
-acquirers = {}
-
-
-@pytest.fixture(autouse=True)
-def note_acquirers(monkeypatch):
-    acquire = Acquirer.acquire
-
-    def noted(self, *arguments):
-        acquirers[self._acquisition.request.token] = self
-        acquire(self, *arguments)
-
-    monkeypatch.setattr(Acquirer, "acquire", noted)
-    yield
-    acquirers.clear()
 
 
 @pytest.fixture
@@ -61,8 +45,8 @@ def until_asleep(locks, server):
 
 
 def only_waiter():
-    (token,) = waiters.get()
-    return acquirers[token]
+    (waiter,) = waiters.get().values()
+    return waiter
 
 
 def place_of_waiter():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import inf
+from os import getpid
 
 from .._contender import Contender
 from .._errors import LockTimeout, LockUnavailable, LockUsageError, QueueFull, WouldDeadlock
@@ -18,16 +19,12 @@ from .retrying import Blocked, retry
 from .states import State, Step
 
 
-class Acquirer:
-    """Gets one acquisition into its block. Only the request's own thread uses it.
+class Acquirer(Waiter):
+    """Gets one acquisition into its block. Other threads only wake it.
 
     `is_in_order` is given if the caller holds other locks, and says whether waiting for this one
     is safe from deadlock.
     """
-
-    __slots__ = (
-        "_acquisition", "_deadline", "_is_in_order", "_last", "_manager", "_started", "_waiter",
-    )  # fmt: skip
 
     def __init__(
         self,
@@ -41,7 +38,7 @@ class Acquirer:
         self._started = started
         self._deadline = started + acquisition.options.wait
         self._is_in_order = is_in_order
-        self._waiter = Waiter(acquisition.request)
+        self.request = acquisition.request
         self._last: Answer | None = None  # to the last try, also if that failed
 
     def acquire(self, earlier_outage: StoreDown | None) -> None:
@@ -50,14 +47,14 @@ class Acquirer:
         `earlier_outage` is the one under which the block's previous user failed open. Past their
         common deadline it stands in for a try, which would cost each user another timeout.
         """
-        waiters, token = self._manager.waiters, self._acquisition.request.token
+        waiters, token = self._manager.waiters, self.request.token
         try:
-            waiters[token] = self._waiter  # first, since a wake-up can overtake the reply
+            waiters[token] = self  # first, since a wake-up can overtake the reply
             is_known = earlier_outage is not None and now() >= self._deadline
             # The first try is made here: tenacity would add a fifth to an uncontended hold.
             blocked = self._try(Failed(earlier_outage) if earlier_outage and is_known else None)
             if blocked:
-                pace, sleep = self._manager.retry_wait, self._waiter.sleep
+                pace, sleep = self._manager.retry_wait, self.sleep
                 blocked = retry(self._try, blocked, self._deadline, pace, sleep)
         finally:
             waiters.pop(token, None)
@@ -74,7 +71,7 @@ class Acquirer:
 
         # 1. A request that is failing open waits for the blocks of its own process. After that it
         #    asks the store once more, since Redis may be back.
-        if acquisition.state is State.FAILING_OPEN and not table.enter(acquisition):
+        if acquisition.outage is not None and not table.enter(acquisition):
             return self._wait_to_fail_open(tried_at)
 
         # 2. Ask the store. A try that begins past the deadline is the last, and leaves the queue.
@@ -82,7 +79,7 @@ class Acquirer:
         queue = tried_at < self._deadline and (self._is_in_order is None or self._last is not None)
         answer = self._last = known_answer or self._ask(queue)
         age = now() - acquisition.asked_at
-        if isinstance(answer, Granted) and age >= answer.seconds / RENEWALS_PER_LEASE:
+        if is_aged := isinstance(answer, Granted) and age >= answer.seconds / RENEWALS_PER_LEASE:
             # The grant aged on its way here, in a stalled hub perhaps. Asking again renews it.
             answer = self._last = self._ask(queue)
             age = now() - acquisition.asked_at
@@ -112,7 +109,7 @@ class Acquirer:
 
         # 5. The lock is granted. It is of no use if it has run out already, and it must wait for
         #    a block of this process that failed open. Each further try renews it meanwhile.
-        if age >= answer.seconds - margin(answer.seconds):
+        if is_aged and age >= answer.seconds - margin(answer.seconds):
             return Blocked(tried_at, recheck=0)
         if not table.enter(acquisition):
             self._raise_if_out_of_order()
@@ -127,7 +124,7 @@ class Acquirer:
         acquisition.asked_at = now()
         # A woken waiter claims its reservation. A late copy of an unanswered acquire could have
         # changed its place since the last answer, so in that case it asks like anyone else.
-        if isinstance(last, Busy) and (offer := self._waiter.take_offer()) and not was_in_doubt:
+        if isinstance(last, Busy) and (offer := self.take_offer()) and not was_in_doubt:
             answer = store.claim(request, last, offer)
         if answer is None:
             acquisition.in_doubt = True  # in case the caller is killed before it has the answer
@@ -191,7 +188,7 @@ class Acquirer:
 
     def _raise_if_stopped(self) -> None:
         acquisition = self._acquisition
-        if acquisition.is_inherited:
+        if acquisition.process.pid != getpid():
             message = "the process forked during this wait, which stays the parent's"
         elif self._manager.closed:
             message = "this UserLock was closed during the wait"

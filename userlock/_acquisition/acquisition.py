@@ -35,9 +35,9 @@ class Acquisition:
     """
 
     __slots__ = (
-        "_claim", "_loss", "_mutex", "_process", "answer", "asked_at", "due", "ended_at",
-        "entered_at", "in_doubt", "leases", "max_hold_at", "name", "options", "outage", "request",
-        "server", "state", "taker", "unreported", "user", "valid_until", "waited",
+        "_claim", "_loss", "_mutex", "_renew_at", "answer", "asked_at", "due", "ended_at",
+        "entered_at", "in_doubt", "leases", "max_hold_at", "name", "options", "outage", "process",
+        "request", "server", "state", "taker", "unreported", "user", "valid_until", "waited",
     )  # fmt: skip
 
     def __init__(
@@ -47,7 +47,7 @@ class Acquisition:
         self.user = user
         self.options = options
         self.name = (address, request.key)  # equal for acquisitions of the same lock
-        self._process = process
+        self.process = process
         self.taker = native.running_task()  # whose stack is logged if the lock is lost
 
         # Only the request's own thread writes these, and only until it enters or gives up.
@@ -66,7 +66,7 @@ class Acquisition:
         self.valid_until = inf  # the store keeps the grant at least so long
         self.max_hold_at = inf
         self.due = inf  # when the renewer should next look at it
-        self.ended_at = inf
+        self._renew_at = self.ended_at = inf
         self._claim: Claim | None = None
         self._loss: Loss | None = None
 
@@ -75,7 +75,7 @@ class Acquisition:
 
     @property
     def is_inherited(self) -> bool:
-        return self._process.pid != getpid()
+        return self.process.pid != getpid()
 
     @property
     def fence(self) -> int:
@@ -98,13 +98,18 @@ class Acquisition:
         """Take a step, if it applies to the present state."""
         return self._step(step)
 
+    def finish(self) -> None:
+        """It needs no mutex, as no other step leads out of RELEASING."""
+        self.state = TRANSITIONS.get((self.state, Step.FINISH), self.state)
+
     @synchronized
     def enter(self, started: float) -> bool:
         """Start the block, on the last answer or under the outage. False if it was cancelled."""
         entered_at = now()
         if self.outage is not None:
             self.asked_at = entered_at
-        elif isinstance(self.answer, Granted):
+        self.due = self.max_hold_at = self.asked_at + self.options.max_hold
+        if isinstance(self.answer, Granted):
             self._claim = self.answer.claim
             self._count_on(self.asked_at, self.answer.seconds)
         if has_entered := self._step(Step.ENTER):
@@ -112,9 +117,9 @@ class Acquisition:
         return has_entered
 
     @synchronized
-    def set_max_hold(self, starts_at: float) -> None:
+    def restart_max_hold(self, starts_at: float) -> None:
         self.max_hold_at = starts_at + self.options.max_hold
-        self.due = min(self.due, self.max_hold_at)
+        self.due = min(self._renew_at, self.max_hold_at)
 
     @synchronized
     def extend(self, asked_at: float, seconds: float) -> None:
@@ -205,4 +210,5 @@ class Acquisition:
     def _count_on(self, asked_at: float, seconds: float) -> None:
         """The store's count began after `asked_at`, so ours ends first."""
         self.valid_until = asked_at + seconds - margin(seconds)
-        self.due = min(asked_at + seconds / RENEWALS_PER_LEASE, self.max_hold_at)
+        self._renew_at = asked_at + seconds / RENEWALS_PER_LEASE
+        self.due = min(self._renew_at, self.max_hold_at)

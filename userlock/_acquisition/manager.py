@@ -44,13 +44,13 @@ class LockManager:
     def new_acquisition(self, key: str, user: User, options: Options) -> Acquisition:
         _, lease, max_hold, max_waiters, _, resources, shared, label = options
         scope = Scope(resources, shared) if resources or shared else WHOLE_USER
-        token, lease = self._tokens.new(), min(lease, max_hold)
+        token, lease = self._tokens.new(), lease if lease < max_hold else max_hold
         request = Request(key, token, scope, label, lease, max_waiters, self._process.pid)
         return Acquisition(request, user, options, self.address, self._process)
 
-    def set_max_hold(self, acquisitions: Sequence[Acquisition], starts_at: float) -> None:
+    def restart_max_hold(self, acquisitions: Sequence[Acquisition], starts_at: float) -> None:
         for acquisition in acquisitions:
-            acquisition.set_max_hold(starts_at)
+            acquisition.restart_max_hold(starts_at)
             self.renewers[acquisition.server].watch(acquisition)
 
     def close(self) -> None:

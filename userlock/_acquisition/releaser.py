@@ -41,17 +41,12 @@ class Releaser:
                 releases.append(release)
             elif release:  # Redis is down, so waiting for it would only cost a timeout
                 self._background[acquisition.server].put(release)
-        answers = self._store().release(releases) if releases else []
-        for acquisition, release, found in zip(stored, releases, answers, strict=True):
-            if found is None:
-                self._background[acquisition.server].put(release)
-            # Past its lease, the grant may have expired after the block ended, which is no loss.
-            elif not found and acquisition.entered_at and now() < acquisition.lasts_until:
-                acquisition.lose(Loss.TAKEN, Step.FIND_GONE)
+        if releases and (answers := self._store().release(releases)) != [True]:
+            self._follow_up(stored, releases, answers)
         for acquisition in acquisitions:
             if acquisition.unreported:
                 self._reporter.report_end(acquisition)
-            acquisition.step(Step.FINISH)
+            acquisition.finish()
 
     def release_later(self, acquisition: Acquisition) -> None:
         """Leave all of it to the background. This never blocks, and takes no mutex."""
@@ -69,6 +64,16 @@ class Releaser:
     def close(self) -> None:
         self._background.close()
 
+    def _follow_up(
+        self, stored: list[Acquisition], releases: list[Release], answers: list[bool | None]
+    ) -> None:
+        for acquisition, release, found in zip(stored, releases, answers, strict=True):
+            if found is None:
+                self._background[acquisition.server].put(release)
+            # Past its lease, the grant may have expired after the block ended, which is no loss.
+            elif not found and acquisition.entered_at and now() < acquisition.lasts_until:
+                acquisition.lose(Loss.TAKEN, Step.FIND_GONE)
+
     def _drop_from_process(self, acquisition: Acquisition) -> Release | None:
         """Returns what the store must be told."""
         self._renewers[acquisition.server].forget(acquisition)
@@ -79,7 +84,7 @@ class Releaser:
         release = self._drop_from_process(acquisition)
         if acquisition.unreported:
             self._reporter.later(self._reporter.report_end, acquisition)
-        acquisition.step(Step.FINISH)
+        acquisition.finish()
         return release
 
 

@@ -4,6 +4,7 @@ import sys
 from asyncio import _get_running_loop
 from collections.abc import Callable, Mapping
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from .._acquisition.acquire import Acquirer
@@ -108,6 +109,8 @@ class Block(Generic[T]):
         taken: list[Acquisition] = []
         started, outage = now(), None
         for key in keys:
+            if taken:  # the wait for the next user does not count towards max_hold
+                manager.restart_max_hold(taken[-1:], inf)
             acquisition = manager.new_acquisition(key, self._users[key], self._options)
             lease = leases[key] = Lease(manager, manager.namespace, owner, holdings, acquisition)
             acquisition.leases.add(lease)
@@ -117,17 +120,9 @@ class Block(Generic[T]):
             lease._waited, outage = acquisition.waited, acquisition.outage
             taken.append(acquisition)
 
-        # 3. max_hold is the handler's time. It starts when the last user is taken, and pauses for
-        #    the listeners, but not for ever, as one of them may hang.
-        if taken:
-            starts_at = taken[-1].asked_at
-            if manager.reporter.listeners:
-                manager.set_max_hold(taken, starts_at + LISTENERS_PATIENCE)
-                paused_at = now()
-                for acquisition in taken:
-                    manager.reporter.report_start(acquisition)
-                starts_at += min(now() - paused_at, LISTENERS_PATIENCE)
-            manager.set_max_hold(taken, starts_at)
+        # 3. max_hold counts from when the last user is taken, less the time in listeners.
+        if len(taken) > 1 or (taken and manager.reporter.listeners):
+            _start_handlers_time(manager, taken)
 
         if len(leases) > 1:
             # Reversed, so that current() is the first user's lease: the giver's, not the taker's.
@@ -179,6 +174,18 @@ class Block(Generic[T]):
             if lease._acquisition and not lease._acquisition.is_inherited:
                 lease._acquisition.step(Step.GIVE_UP)
         return leases
+
+
+def _start_handlers_time(manager: LockManager, taken: list[Acquisition]) -> None:
+    starts_at = taken[-1].asked_at
+    if manager.reporter.listeners:
+        # The pause has a limit, or a listener that hangs would keep the lock for good.
+        manager.restart_max_hold(taken, starts_at + LISTENERS_PATIENCE)
+        paused_at = now()
+        for acquisition in taken:
+            manager.reporter.report_start(acquisition)
+        starts_at += min(now() - paused_at, LISTENERS_PATIENCE)
+    manager.restart_max_hold(taken, starts_at)
 
 
 def _is_in_order(key: str, namespace: str) -> bool:

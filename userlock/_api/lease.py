@@ -1,6 +1,7 @@
 """What a block knows about its lock."""
 
 from collections.abc import Sequence
+from os import getpid
 
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
@@ -92,7 +93,7 @@ class Lease:
         was_open, self._is_open = self._is_open, False
         self._holdings.pop(self, None)
         acquisition = self._acquisition
-        if acquisition is None or acquisition.is_inherited:
+        if acquisition is None or acquisition.process.pid != getpid():
             return None
         if acquisition.remove_lease(self):
             return acquisition

@@ -35,13 +35,20 @@ def not_reentrant(method: F) -> F:
     """As `synchronized`, but such a second entry raises. The object needs an `_is_in_use`."""
 
     @wraps(method)
-    def entered_once(self: Any, *arguments: object) -> object:
-        if self._is_in_use:
-            raise Reentered
+    def locked(self: Any, *arguments: object) -> object:
+        was_in_use = None  # unknown until this call has the mutex
         try:
-            self._is_in_use = True
+            self._mutex.acquire()
+            was_in_use, self._is_in_use = self._is_in_use, True
+            if was_in_use:
+                raise Reentered
             return method(self, *arguments)
         finally:
-            self._is_in_use = False
+            if was_in_use is not None:
+                self._is_in_use = was_in_use
+            try:  # noqa: SIM105
+                self._mutex.release()
+            except RuntimeError:
+                pass
 
-    return synchronized(cast(F, entered_once))
+    return cast(F, locked)

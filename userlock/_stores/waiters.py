@@ -8,13 +8,10 @@ from .base import Offer, Request
 class Waiter:
     """Any thread may wake it. Only the request's own sleeps, and takes the offer."""
 
-    __slots__ = ("_is_woken", "_offer", "_parker", "request")
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self._offer: Offer | None = None
-        self._parker: Parker | None = None  # made on demand, as most requests never sleep
-        self._is_woken = False
+    request: Request
+    _offer: Offer | None = None
+    _parker: Parker | None = None  # made on demand, as most requests never sleep
+    _is_woken = False
 
     def wake(self, offer: Offer | None = None) -> None:
         self._offer = offer or self._offer

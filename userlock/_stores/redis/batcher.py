@@ -101,24 +101,22 @@ class Batcher(Generic[C]):
     def _leave(self, caller: _Caller) -> None:
         """Safe to repeat. A leader first sends off those that it has served."""
         callers = self._callers
-        if len(callers) > 1 and callers[:1] == [caller]:
-            for other in callers[1:]:
-                if False not in [call.done for call in other.calls]:
-                    other.was_served = True
-                    if other.parker is not None:
-                        other.parker.unpark()
-                    _discard(callers, other)
-        _discard(callers, caller)
+        leaving = [caller]
+        if len(callers) > 1 and callers[:1] == leaving:
+            served = [e for e in callers[1:] if False not in [call.done for call in e.calls]]
+            for other in served:
+                other.was_served = True
+                if other.parker is not None:
+                    other.parker.unpark()
+            leaving = [*served, caller]  # the leader goes last, or a served caller would lead
+        for each in leaving:
+            try:  # noqa: SIM105  (suppress() would add 2% to a hold)
+                callers.remove(each)
+            except ValueError:
+                pass
         for leader in callers[:1]:
             if leader.parker is not None:
                 leader.parker.unpark()
-
-
-def _discard(callers: list[_Caller], caller: _Caller) -> None:
-    try:  # noqa: SIM105  (suppress() would add 1% to a hold)
-        callers.remove(caller)
-    except ValueError:
-        pass
 
 
 class Batchers(Generic[C]):
@@ -138,7 +136,7 @@ class Batchers(Generic[C]):
 
     def for_caller(self) -> Batcher[C]:
         on_end = native.this_thread.__dict__.get("on_end")
-        if on_end is None and not native.is_patched():
+        if on_end is None and not ("gevent.monkey" in sys.modules and native.is_patched()):
             return self._shared
         batcher: Batcher[C] | None = self._of_thread.__dict__.get("batcher")
         if batcher is None:

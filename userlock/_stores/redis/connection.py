@@ -40,16 +40,30 @@ class Connection:
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
-        started = now()
-        if (failure := self._attempt(calls, started)) is None:
-            return
-        # A timeout is not retried: that would double the time until the policy is asked.
-        was_quick = now() - started < self.server.timeout
-        if isinstance(failure, exceptions.ConnectionError) and (was_quick or calls[-1].unanswered):
-            failure = self._attempt([call for call in calls if not call.done], now())
+        being_handled = sys.exception()
+        for may_retry in (True, False):
+            # After an interruption, the next reply could be the grant of somebody else's lock.
+            if not self._in_step:
+                self.close()
+            started, self._in_step = now(), False
+            try:
+                while calls:
+                    calls = self._round_trip(calls, being_handled)
+                self._in_step = True
+                return
+            except exceptions.RedisError as error:
+                failure = error
+            except ValueError:  # how redis-py 6 reports a connection that the fork hook has closed
+                self._refuse_if_inherited()
+                raise
+            self._drop_after(failure, being_handled, started)
+            # A timeout is not retried: that would double the time until the policy is asked.
+            is_worth_it = now() - started < self.server.timeout or calls[-1].unanswered
+            calls = [call for call in calls if not call.done]
+            if not (may_retry and is_worth_it and isinstance(failure, exceptions.ConnectionError)):
+                break
         for call in calls:
-            if not call.done:
-                call.finish(failure, self.server)
+            call.finish(failure, self.server)
 
     def connected(self) -> Any:
         """The open redis-py connection."""
@@ -73,28 +87,16 @@ class Connection:
             except HUB_HAS_ENDED:
                 socket._sock.close()
 
-    def _attempt(self, calls: Sequence[Call], started: float) -> exceptions.RedisError | None:
-        # After an interruption, the next reply could be the grant of somebody else's lock.
-        if not self._in_step:
-            self.close()
-        self._in_step = False
-        being_handled = sys.exception()
-        try:
-            while calls:
-                calls = self._round_trip(calls, being_handled)
-        except exceptions.RedisError as error:
-            self.close()
-            self._refuse_if_inherited()
-            detach(error, being_handled)
-            timeout_passed = now() - started > self.server.timeout * 0.9
-            if own := callers_own_error(error, timeout_passed=timeout_passed):
-                raise own from None
-            return error
-        except ValueError:  # how redis-py 6 reports a connection that the fork hook has closed
-            self._refuse_if_inherited()
-            raise
-        self._in_step = True
-        return None
+    def _drop_after(
+        self, failure: exceptions.RedisError, being_handled: BaseException | None, started: float
+    ) -> None:
+        """Disconnect, and raise if the failure is none of Redis's."""
+        self.close()
+        self._refuse_if_inherited()
+        detach(failure, being_handled)
+        timeout_passed = now() - started > self.server.timeout * 0.9
+        if own := callers_own_error(failure, timeout_passed=timeout_passed):
+            raise own from None
 
     def _round_trip(self, calls: Sequence[Call], being_handled: BaseException | None) -> list[Call]:
         """Returns the calls that must be sent again, with their scripts."""

@@ -41,12 +41,16 @@ class RedisStore:
         return [*map(RenewCall.result, calls)]
 
     def release(self, releases: Sequence[Release]) -> list[bool | None]:
-        calls = [*map(ReleaseCall, releases)]
-        self._servers.exchange(calls)
-        found = [*map(ReleaseCall.result, calls)]
-        if type(calls[0].reply) is list:
+        if len(releases) != 1:
+            calls = [*map(ReleaseCall, releases)]
+            self._servers.exchange(calls)
+            return [*map(ReleaseCall.result, calls)]
+        call = ReleaseCall(releases[0])
+        self._servers.exchange([call])
+        found = call.result()
+        if type(call.reply) is list:
             time.sleep(0)  # the next holder is in this process, so let it run first
-        return found
+        return [found]
 
     def inspect(self, key: str) -> Inspection:
         call = InspectCall(key)
