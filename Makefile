@@ -10,9 +10,12 @@ demo: $(VENV)/bin/userlock
 PYENV_PYTHONS = $(shell for bin in "$$(pyenv root 2>/dev/null)"/versions/3.1[1-4]*/bin; do \
 	[ -d "$$bin" ] && printf ':%s' "$$bin"; done)
 
-test: export PATH := $(PATH):$(CURDIR)/.redis/bin$(PYENV_PYTHONS)
+# PostgreSQL won't run as root, and the user that it runs as instead may not reach this folder.
+SERVERS := $(if $(filter 0,$(shell id -u)),/opt/userlock-test-servers,$(CURDIR)/.servers)
+
+test: export PATH := $(PATH):$(SERVERS)/bin$(PYENV_PYTHONS)
 test: $(VENV)/bin/tox
-	@.ci/install-redis
+	@.ci/install-servers '$(SERVERS)'
 	$(VENV)/bin/tox run-parallel --parallel 3 --parallel-no-spinner
 
 $(VENV)/bin/pip:

@@ -1,4 +1,4 @@
-"""The two parts that every choke point is made of, for adapting a framework of your own."""
+"""What every adapter is made of, for adapting a framework or a SQL library of your own."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from itertools import chain
@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from ._api.block import Block
 from ._api.lease import Lease
 from ._api.lock import UserLock
-from ._api.ownership import PortableHoldings, with_holdings
+from ._api.ownership import PortableHoldings, owned, with_holdings
 from ._api.rule import Rule
+from ._api.transaction import Transaction
+from ._database.base import BaseDatabase
 from ._errors import LockBusy, LockUnavailable
 from ._runtime.watched_exit import WatchedExit
 from ._user import UserLike
 
-__all__ = ["Rule", "Turn"]
+__all__ = ["BaseDatabase", "Rule", "Transaction", "Turn"]
 
 T = TypeVar("T")
 
@@ -60,6 +62,9 @@ class Turn:
         try:
             block = locks._planner.plan(rule, user, args, kwargs or {}, within)
             if block is not None:
+                # Inside another block, the caller's open transaction is that block's work.
+                if locks._database is not None and block._users and not owned():
+                    locks._database.drop_stale()
                 self._blocks.append(block)  # first, so that no interrupt can come between the two
                 self.leases += tuple([each for each in block.__enter__().values() if each.user])
         except (LockBusy, LockUnavailable) as refusal:

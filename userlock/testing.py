@@ -1,4 +1,4 @@
-"""For your own tests: a held lock, an outage or a lost lease on demand, without sleeping."""
+"""For your own tests: a held lock, an outage, a lost lease or a rival's commit on demand."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +11,7 @@ import redis
 from ._acquisition.acquisition import Loss
 from ._api.lease import Lease
 from ._api.lock import UserLock
+from ._database.versions import Versions
 from ._errors import LockUsageError
 from ._events import Event, EventKind
 from ._options import HoldOptions
@@ -21,7 +22,14 @@ from ._stores.base import Failed, Request, Store, StoreDown
 from ._stores.waiters import wake_all
 from ._user import UserLike
 
-__all__ = ["assert_runs_in_turn", "held_by_other", "lose", "outage", "wait_until_queued"]
+__all__ = [
+    "assert_runs_in_turn",
+    "held_by_other",
+    "lose",
+    "outage",
+    "rival_commit",
+    "wait_until_queued",
+]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,6 +87,32 @@ def lose(locks: UserLock, user: UserLike) -> None:
         manager.reporter.report_loss(acquisition)
     for holder in holders:
         store.evict(key, holder.id)
+
+
+@contextmanager
+def rival_commit(locks: UserLock, user: UserLike) -> Iterator[None]:
+    """Every hold of `user` during the block finds that a rival has committed since its first read.
+
+    So its next writing commit is refused. Nothing is written to the database for the rival.
+    """
+    manager, key, database = locks._manager(), locks.key(user), locks._database
+    if database is None:
+        raise LockUsageError("rival_commit needs a UserLock that has a database=")
+    versions_for = database._versions_for
+
+    def outdate(versions: Versions) -> Versions:
+        if versions.acquisition.request.key == key:
+            vars(versions)["is_unchanged"] = lambda _: False
+        return versions
+
+    for acquisition in manager.table.running((manager.address, key)):
+        for versions in acquisition.versions.values():
+            outdate(versions)
+    vars(database)["_versions_for"] = lambda *about: outdate(versions_for(*about))
+    try:
+        yield
+    finally:
+        vars(database)["_versions_for"] = versions_for
 
 
 def wait_until_queued(

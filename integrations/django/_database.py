@@ -1,54 +1,37 @@
-"""What the lock means for the database: fresh reads after it, and no commit once it is lost."""
+"""`USERLOCK["DATABASE"]`: which alias has a user's data."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable
 
-from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
-from django.db import connections
-from django.db.models import Model
-from django.http import HttpRequest
-from django.utils.functional import empty
+from django.apps import apps
+from django.conf import settings
 
-from userlock import LockLost
-from userlock.adapter import Turn
+from userlock import Lease, LockUsageError, User
+from userlock.adapter import BaseDatabase
+
+TABLES = "userlock.integrations.django.tables"
 
 
-def reload_user_and_session(request: HttpRequest) -> None:
-    """Both were read to find the user, and the lock's last holder may have written since."""
-    session = getattr(request, "session", None)
-    if session is not None and not getattr(session, "modified", True):
-        vars(session).pop("_session_cache", None)  # read again only if the view asks
-    user = getattr(request, "user", None)
-    is_loaded = getattr(user, "_wrapped", user) is not empty
-    if is_loaded and isinstance(user, Model) and not user._state.adding:
-        try:
-            user.refresh_from_db()
-        except ObjectDoesNotExist:
-            raise PermissionDenied("This user no longer exists.") from None
+class Database(BaseDatabase):
+    set_up = "run `manage.py migrate`, with --database for each alias that DATABASE gives"
+
+    def __init__(self, alias: str | Callable[[User], str]) -> None:
+        # That app also installs the hooks, and without them nothing would be checked.
+        if not apps.is_installed(TABLES):
+            raise LockUsageError(f"DATABASE needs {TABLES!r} in INSTALLED_APPS")
+        self._alias = alias if callable(alias) else _known(alias)
+        self.only_alias = None if callable(alias) else alias
+
+    def source_of(self, user: User) -> str:
+        return _known(self._alias(user)) if callable(self._alias) else self._alias
+
+    def checks(self, alias: str, leases: Iterable[Lease]) -> bool:
+        return any(lease.user and self.source_of(lease.user) == alias for lease in leases)
 
 
-@contextmanager
-def no_commit_once_lost(turn: Turn) -> Iterator[None]:
-    """Django has no hook between a view's return and its ATOMIC_REQUESTS commit."""
-    with ExitStack() as stack:
-        for connection in connections.all():
-            if "commit" in vars(connection):
-                stack.callback(setattr, connection, "commit", connection.commit)
-            else:
-                stack.callback(vars(connection).pop, "commit", None)
-            commit = partial(_commit_unless_lost, turn, connection.commit, connection.rollback)
-            vars(connection)["commit"] = commit
-        yield
-
-
-def _commit_unless_lost(
-    turn: Turn, commit: Callable[[], None], rollback: Callable[[], None]
-) -> None:
-    try:
-        for lease in turn.leases:
-            lease.check()
-    except LockLost:
-        rollback()  # atomic() would do so for a DatabaseError only
-        raise
-    commit()
+def _known(alias: object) -> str:
+    if not isinstance(alias, str) or alias not in settings.DATABASES:
+        aliases = ", ".join(map(repr, settings.DATABASES))
+        raise LockUsageError(
+            f"DATABASE gives {alias!r}, and the aliases in DATABASES are {aliases}"
+        )
+    return alias

@@ -20,7 +20,8 @@ from userlock import LockLost
 from userlock.adapter import Turn
 
 from .._http import Refusal, problem_for
-from . import _database
+from ._freshness import reload_user_and_session
+from ._lost_leases import no_commit_once_lost
 from ._settings import configuration
 from ._system_checks import check_set_up
 from ._views import View, answer_to, authenticated, rule_for
@@ -56,7 +57,7 @@ class UserLockMiddleware:
         turn = vars(request)[_TURN] = Turn()
         try:
             _end_on_close(request, turn)
-            with _database.no_commit_once_lost(turn):
+            with no_commit_once_lost(turn):
                 response = self._get_response(request)
             _outgoing.set(weakref.WeakMethod(_how_to_let_go(request, response, turn)))
             _report_if_missed(request)
@@ -68,7 +69,7 @@ class UserLockMiddleware:
     def process_view(
         self, request: HttpRequest, view: View, args: Any, kwargs: Any
     ) -> HttpResponseBase | None:
-        locks, user, _ = configuration()
+        locks, user, *_ = configuration()
         turn: Turn = vars(request)[_TURN]
         rule = rule_for(view, request.method or "")
         is_read_only = rule.kind == "read-only"
@@ -90,7 +91,9 @@ class UserLockMiddleware:
             return refusal
         vars(request)[_UNSEEN] = not turn.leases and not is_read_only and seen_as is request
         if turn.leases:
-            _database.reload_user_and_session(request)
+            reload_user_and_session(request)
+            if on_locked := configuration().on_locked:
+                on_locked(request)
         return None
 
 

@@ -15,16 +15,27 @@ from userlock import LockUsageError, UserLike, UserLock
 
 from .._checks import check_arguments
 from .._http import Refusal
+from ._database import Database
 
 _OF_THE_LOCK = [name.upper() for name in inspect.signature(UserLock).parameters if name != "redis"]
-_KEYS = ["URL", "USER", "ON_REFUSAL", *_OF_THE_LOCK]
-_IMPORTABLE = ("USER", "ON_REFUSAL", "IDENTIFY", "ON_UNAVAILABLE", "RETRY_WAIT", "ON_EVENT")
+_KEYS = ["URL", "USER", "ON_LOCKED", "ON_REFUSAL", *_OF_THE_LOCK]
+_IMPORTABLE = (
+    "USER",
+    "ON_LOCKED",
+    "ON_REFUSAL",
+    "IDENTIFY",
+    "ON_UNAVAILABLE",
+    "RETRY_WAIT",
+    "ON_EVENT",
+)
 
 
 class Configuration(NamedTuple):
     locks: UserLock
     user: Callable[[Any], UserLike | None]
     on_refusal: Callable[[HttpRequest, Refusal], HttpResponseBase | None] | None
+    on_locked: Callable[[HttpRequest], object] | None
+    database: Database | None
 
 
 _built: dict[str, Configuration] = {}
@@ -67,9 +78,13 @@ def _build(given: object) -> Configuration:
     values = {k.lower(): _imported(v) if k in _IMPORTABLE else v for k, v in given.items()}
     user, on_refusal = values.pop("user", None), values.pop("on_refusal", None)
     user = default_user if user is None else user
-    locks = UserLock(values.pop("url"), **values)
-    check_arguments(locks, user, on_refusal=on_refusal)
-    return Configuration(locks, user, on_refusal)
+    on_locked, alias = values.pop("on_locked", None), values.pop("database", None)
+    if not (isinstance(alias, str) and alias in settings.DATABASES):
+        alias = _imported(alias)
+    database = None if alias is None else Database(alias)
+    locks = UserLock(values.pop("url"), database=database, **values)
+    check_arguments(locks, user, on_refusal=on_refusal, on_locked=on_locked)
+    return Configuration(locks, user, on_refusal, on_locked, database)
 
 
 def _imported(value: Any) -> Any:

@@ -1,9 +1,10 @@
 """The one object that owns an acquisition: its state, its clocks, and the store's last answer."""
 
+from collections.abc import Hashable
 from enum import Enum
 from math import inf
 from os import getpid
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._errors import LockLost, UserLockError
 from .._events import EventKind
@@ -25,6 +26,7 @@ class Loss(Enum):
     EXPIRED = "it could not be renewed in time"
     OVERRAN = "the block ran past max_hold"
     TAKEN = "its key was deleted or overwritten"
+    CONFLICT = "another request committed for this user, and so its own commit was refused"
     INHERITED = "it belongs to the process that this one was forked from"
 
 
@@ -37,7 +39,8 @@ class Acquisition:
     __slots__ = (
         "_claim", "_loss", "_mutex", "_renew_at", "answer", "asked_at", "due", "ended_at",
         "entered_at", "in_doubt", "leases", "max_hold_at", "name", "options", "outage", "process",
-        "request", "server", "state", "taker", "unreported", "user", "valid_until", "waited",
+        "request", "server", "state", "taker", "unreported", "user", "valid_until", "versions",
+        "waited",
     )  # fmt: skip
 
     def __init__(
@@ -70,6 +73,7 @@ class Acquisition:
         self._claim: Claim | None = None
         self._loss: Loss | None = None
 
+        self.versions: dict[Hashable, Any] = {}  # what checked commits have read, by database
         self.unreported: dict[EventKind, bool] = {}
         """Events that are owed to the listeners. The thread that pops one reports it."""
 
@@ -193,8 +197,9 @@ class Acquisition:
         )
 
     def _step(self, step: Step) -> bool:
-        following = TRANSITIONS.get((self.state, step))
-        self.state = following or self.state
+        following = TRANSITIONS.get((state := self.state, step))
+        if following is not None and following is not state:  # so that a loop can't undo finish()
+            self.state = following
         return following is not None
 
     @synchronized

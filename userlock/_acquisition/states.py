@@ -52,6 +52,7 @@ TRANSITIONS = {
     (State.LOST, Step.END): State.RELEASING,
     (State.RELEASING, Step.FIND_GONE): State.RELEASING,  # it was lost without knowing
     (State.RELEASING, Step.FINISH): State.RELEASED,
+    (State.RELEASED, Step.FIND_GONE): State.RELEASED,  # a commit after the block was refused
 }
 """A step that is not listed for a state does nothing. So steps are safe to repeat, and when two
 threads race, the second finds that its step no longer applies."""

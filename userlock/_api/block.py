@@ -11,6 +11,7 @@ from .._acquisition.acquire import Acquirer
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
 from .._acquisition.states import Step
+from .._database.base import BaseDatabase
 from .._errors import LockBusy, LockUnavailable, LockUsageError
 from .._events import Event, EventKind
 from .._options import Options
@@ -33,18 +34,20 @@ class Block(Generic[T]):
     """`users` is by key. `result` picks what `as` receives from the leases, also by key."""
 
     __slots__ = (
-        "__weakref__", "_entered", "_exit_watch", "_is_again", "_leases", "_manager", "_options",
-        "_result", "_users",
+        "__weakref__", "_database", "_entered", "_exit_watch", "_is_again", "_leases", "_manager",
+        "_options", "_result", "_users",
     )  # fmt: skip
 
     def __init__(
         self,
         manager: Callable[[], LockManager],
+        database: BaseDatabase | None,
         users: Mapping[str, User],
         options: Options,
         result: Callable[[Mapping[str, Lease]], T],
     ) -> None:
         self._manager = manager
+        self._database = database
         self._users = users
         self._options = options
         self._result = result
@@ -79,7 +82,7 @@ class Block(Generic[T]):
     def again(self) -> "Block[T]":
         """A block for those of this one's users that are not released yet."""
         users = {key: user for key, user in self._users.items() if self._leases[key]._is_open}
-        block = Block(self._manager, users, self._options, self._result)
+        block = Block(self._manager, self._database, users, self._options, self._result)
         block._is_again = True
         return block
 
@@ -114,6 +117,8 @@ class Block(Generic[T]):
             acquisition = manager.new_acquisition(key, self._users[key], self._options)
             lease = leases[key] = Lease(manager, manager.namespace, owner, holdings, acquisition)
             acquisition.leases.add(lease)
+            if self._database is not None:
+                _check_commits(self._database, lease, acquisition)
             holdings[lease] = None  # already, since a hook or a listener may take another lock
             is_in_order = partial(_is_in_order, key, manager.namespace) if is_nested else None
             Acquirer(manager, acquisition, started, is_in_order).acquire(outage)
@@ -127,7 +132,9 @@ class Block(Generic[T]):
         if len(leases) > 1:
             # Reversed, so that current() is the first user's lease: the giver's, not the taker's.
             for key in reversed([*self._users]):
-                leases[key].check()  # it may have been lost during the wait for the next
+                if key in keys:
+                    leases[key].check()  # it may have been lost during the wait for the next
+                leases[key]._check_may_go_on()
                 holdings[leases[key]] = holdings.pop(leases[key], None)
 
     def _reenter(self, key: str, manager: LockManager, owner: object, mine: list[Holdings]) -> bool:
@@ -148,9 +155,12 @@ class Block(Generic[T]):
                 f"the caller holds {held} of {key!r} and asks for {wanted}, which could deadlock; "
                 "ask for all of it in the outer block",
             )
-        outer.check()
+        outer._check_may_go_on()
         inner = Lease(outer._manager, manager.namespace, owner, mine[-1].leases, acquisition)
         self._leases[key] = inner
+        inner._versions = outer._versions
+        if self._database is not None:
+            _check_commits(self._database, inner, acquisition)
         if is_in := acquisition.add_lease(inner):
             mine[-1].leases[inner] = None
         return is_in
@@ -174,6 +184,11 @@ class Block(Generic[T]):
             if lease._acquisition and not lease._acquisition.is_inherited:
                 lease._acquisition.step(Step.GIVE_UP)
         return leases
+
+
+def _check_commits(database: BaseDatabase, lease: Lease, acquisition: Acquisition) -> None:
+    source = database.source_of(acquisition.user)
+    lease._versions = database._versions_for(acquisition, lease._manager.reporter, source)
 
 
 def _start_handlers_time(manager: LockManager, taken: list[Acquisition]) -> None:

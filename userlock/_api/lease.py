@@ -6,6 +6,7 @@ from os import getpid
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
 from .._acquisition.states import State
+from .._database.versions import Versions
 from .._runtime.blocking import Reentered, may_block
 from .._user import User
 
@@ -15,7 +16,7 @@ class Lease:
 
     __slots__ = (
         "_acquisition", "_holdings", "_is_open", "_left_intact", "_manager", "_namespace", "_owner",
-        "_waited",
+        "_versions", "_waited",
     )  # fmt: skip
 
     def __init__(
@@ -31,6 +32,7 @@ class Lease:
         self._owner = owner
         self._holdings = holdings  # its owner's open leases
         self._acquisition = acquisition  # None when anonymous
+        self._versions: Versions | None = None  # None unless its commits are checked
         self._waited = 0.0
         self._is_open = True
         self._left_intact = False  # it ended inside another block, so a later loss is not its own
@@ -73,7 +75,7 @@ class Lease:
         return self._waited
 
     def check(self) -> None:
-        """Raise `LockLost` if the lease is lost. Call it just before a commit."""
+        """Raise `LockLost` if the lease is lost. Call it before an effect that can't be undone."""
         if self._acquisition and self.lost:
             raise self._acquisition.lost_error()
 
@@ -87,6 +89,13 @@ class Lease:
         state = "degraded" if self.degraded else "locked"
         state = "lost" if self.lost else state if self._is_open else "released"
         return f"<Lease {self._acquisition.request.key!r} {state}>"
+
+    def _check_may_go_on(self) -> None:
+        """With checked commits, a block that has lost its lock is safe until one is refused."""
+        if self._versions is None:
+            self.check()
+        elif self._versions.is_refused:
+            raise self._versions.refusal()
 
     def _close(self) -> Acquisition | None:
         """End this lease. Returns the acquisition to the one call that ends its last lease."""

@@ -12,6 +12,7 @@ from redis import Redis, RedisCluster
 from .._acquisition.manager import LockManager
 from .._acquisition.retrying import RetryWait
 from .._contender import Inspection
+from .._database.base import BaseDatabase
 from .._errors import LockUnavailable, LockUsageError
 from .._events import Event, Listener, check_listeners
 from .._options import (
@@ -34,6 +35,7 @@ from .lease import Lease
 from .markers import Also, check_source, new_marker
 from .ownership import owned
 from .planner import Planner
+from .transaction import unchecked
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,6 +62,7 @@ class UserLock:
         retry_wait: RetryWait | None = None,
         replicas: int | str = 0,
         on_event: Listener | Iterable[Listener] | None = (),
+        database: BaseDatabase | None = None,
     ) -> None:
         given = {
             "lease": lease,
@@ -83,6 +86,12 @@ class UserLock:
                 raise LockUsageError(
                     "retry_wait must be a strategy such as wait_fixed(0.1), not a class"
                 )
+        if database is not None and not isinstance(database, BaseDatabase):
+            raise LockUsageError(
+                "database must be a userlock.integrations.sqlalchemy.Database(engine), "
+                f"not {type(database).__name__}"
+            )
+        self._database = database
         timeout = check_seconds("redis_timeout", redis_timeout)
         self._listeners = check_listeners(on_event)
         self._identify = identify
@@ -97,7 +106,7 @@ class UserLock:
         )
         self._defaults_by_caller: dict[str, Options] = {}
         self._planner = Planner(
-            self._manager, self._emit, self._defaults, self._prefix, self._region
+            self._manager, database, self._emit, self._defaults, self._prefix, self._region
         )
         self._closed = False
 
@@ -107,10 +116,10 @@ class UserLock:
         """Lock one user for a `with` block. None is anonymous, and takes no lock."""
         settings = self._options_for_caller(options)
         if user is None:
-            return Block(self._manager, {}, settings, itemgetter(ANONYMOUS))
+            return Block(self._manager, self._database, {}, settings, itemgetter(ANONYMOUS))
         user = to_user(user, self._region)
         key = key_of(self._prefix, user)
-        return Block(self._manager, {key: user}, settings, itemgetter(key))
+        return Block(self._manager, self._database, {key: user}, settings, itemgetter(key))
 
     def hold_all(
         self, *users: UserLike, **options: Unpack[HoldOptions]
@@ -121,6 +130,7 @@ class UserLock:
         keys = [self.key(user) for user in users]
         return Block(
             self._manager,
+            self._database,
             self._planner.by_key(users),
             self._options_for_caller(options),
             lambda leases: tuple([leases[key] for key in keys]),
@@ -174,16 +184,26 @@ class UserLock:
         return leases[-1] if leases else None
 
     def require(self, user: UserLike) -> Lease:
-        """The caller's lease on `user`: `LockUsageError` without one, `LockLost` if it is lost."""
+        """The caller's lease on `user`: `LockUsageError` without one, `LockLost` if it is lost.
+
+        With `database=`, a lost lease passes until one of its commits has been refused.
+        """
         wanted = to_user(user, self._region)
         for lease in reversed(owned(self._namespace)):
             if lease.user == wanted:
-                lease.check()
+                lease._check_may_go_on()
                 return lease
         key = self.key(wanted)
         raise LockUsageError(
             f"the caller does not hold {key!r}; wrap it in hold() or guard", user=wanted, key=key
         )
+
+    def unchecked(self) -> AbstractContextManager[None]:
+        """A transaction that begins inside this `with` block commits without a check.
+
+        It is for recording a refund or an audit line after a commit has been refused.
+        """
+        return unchecked()
 
     def key(self, user: UserLike) -> str:
         """The Redis key of a user's lock."""

@@ -52,8 +52,8 @@ def holdings_of(owner: object) -> list[Holdings]:
     return mine
 
 
-def owned(namespace: str) -> list[Lease]:
-    """The caller's open leases under one prefix and address, outermost first."""
+def owned(namespace: str | None = None) -> list[Lease]:
+    """The caller's open leases, outermost first. A namespace is one prefix at one address."""
     owner_id = id(caller())
     return [
         lease
@@ -61,7 +61,7 @@ def owned(namespace: str) -> list[Lease]:
         if holdings.owner_id == owner_id
         for lease in holdings.leases.copy()
         if lease._is_open
-        and lease._namespace == namespace
+        and namespace in (None, lease._namespace)
         and (lease._acquisition is None or _has_entered_here(lease._acquisition))
     ]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import inf
 
 from .._acquisition.manager import LockManager
+from .._database.base import BaseDatabase
 from .._errors import LockUsageError
 from .._events import Event, EventKind
 from .._options import Options
@@ -22,12 +23,14 @@ class Planner:
     def __init__(
         self,
         manager: Callable[[], LockManager],
+        database: BaseDatabase | None,
         emit: Callable[[Event], None],
         defaults: Options,
         prefix: str,
         region: str | None,
     ) -> None:
         self._manager = manager
+        self._database = database
         self._emit = emit
         self._defaults = defaults
         self._prefix = prefix
@@ -60,7 +63,7 @@ class Planner:
         if within < options.wait:
             options = options._replace(wait=max(within, 0))
         by_key = {} if is_anonymous and len(users) == 1 else self.by_key(users)
-        return Block(self._manager, by_key, options, dict)
+        return Block(self._manager, self._database, by_key, options, dict)
 
     def by_key(self, given: Sequence[object]) -> dict[str, User]:
         users = [to_user(user, self._region) for user in given]

@@ -1,0 +1,65 @@
+"""Which engine has a user's data, and the upkeep of its tables."""
+
+from collections.abc import Callable, Hashable
+from typing import ClassVar
+
+from sqlalchemy import Engine, MetaData
+
+from userlock import LockUsageError, User
+from userlock.adapter import BaseDatabase
+
+from . import _hooks, _sessions, _tables
+
+
+class Database(BaseDatabase):
+    """Give it to `UserLock(database=...)`, and a commit that would lose an update is refused.
+
+    `engine` has the users' data, or is a function from a `User` to the engine that has it.
+    """
+
+    metadata: ClassVar[MetaData] = _tables.metadata
+    """userlock's tables, for Alembic's `target_metadata`."""
+
+    set_up = "call database.create_tables(engine), or add Database.metadata to your migrations"
+
+    def __init__(self, engine: Engine | Callable[[User], Engine]) -> None:
+        self._engine = engine if callable(engine) else _checked(engine)
+        _hooks.install()
+        _sessions.install()
+
+    def create_tables(self, engine: Engine | None = None) -> None:
+        """Create the tables unless they exist. With several engines, call it for each."""
+        self.metadata.create_all(self._or_the_only(engine))
+
+    def prune(self, engine: Engine | None = None) -> int:
+        """Delete expired receipts, and versions that were not written for seven days.
+
+        It works in small batches, so it can run beside live traffic. Returns how many it deleted.
+        """
+        with self._or_the_only(engine).connect() as connection, _hooks.driver_of(connection) as raw:
+            return _hooks.new_transaction(connection).prune(raw, self.set_up)
+
+    def source_of(self, user: User) -> Hashable:
+        # The dialect, since the copies that execution_options() makes of an engine share it.
+        return (_checked(self._engine(user)) if callable(self._engine) else self._engine).dialect
+
+    def drop_stale(self) -> None:
+        _sessions.drop_stale()
+
+    def _or_the_only(self, engine: Engine | None) -> Engine:
+        if engine is None and callable(self._engine):
+            raise LockUsageError("this Database chooses its engine by user, so name the engine")
+        return _checked(self._engine if engine is None else engine)
+
+
+def _checked(engine: object) -> Engine:
+    if not isinstance(engine, Engine):
+        raise LockUsageError(
+            "Database needs an Engine, or a function from a User to one, "
+            f"and got {type(engine).__name__}"
+        )
+    if engine.dialect.name not in ("postgresql", "mysql", "mariadb", "sqlite"):
+        raise LockUsageError(
+            f"checked commits need PostgreSQL, MySQL or SQLite, not {engine.dialect.name!r}"
+        )
+    return engine

@@ -1,0 +1,74 @@
+"""Has userlock follow the transactions on SQLAlchemy's connections, for checked commits.
+
+It listens on every engine. Which one has a user's data may be known only inside the block, and by
+then a transaction may be open.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import Connection, Engine, event
+from sqlalchemy.exc import DBAPIError
+
+from userlock import LockUsageError
+from userlock.adapter import Transaction
+
+transactions: WeakKeyDictionary[Connection, Transaction] = WeakKeyDictionary()
+
+
+def install() -> None:
+    if not event.contains(Engine, "commit", _before_commit):
+        event.listen(Engine, "begin", _begin)
+        event.listen(Engine, "begin_twophase", _begin)
+        event.listen(Engine, "prepare_twophase", _before_commit)
+        event.listen(Engine, "commit_twophase", _before_commit)
+        event.listen(Engine, "before_cursor_execute", _before_statement)
+        event.listen(Engine, "commit", _before_commit)
+
+
+def new_transaction(connection: Connection) -> Transaction:
+    dialect = connection.dialect
+    return Transaction(dialect, dialect.name, dialect.loaded_dbapi.paramstyle)
+
+
+@contextmanager
+def driver_of(connection: Connection) -> Iterator[Any]:
+    """The driver's connection. Its errors are treated as those of SQLAlchemy's own statements."""
+    dialect, raw = connection.dialect, connection.connection.dbapi_connection
+    base = dialect.loaded_dbapi.Error
+    try:
+        yield raw
+    except base as error:
+        if is_gone := dialect.is_disconnect(error, raw, None):
+            connection.invalidate(error)
+        raise DBAPIError.instance(
+            None, None, error, base, connection_invalidated=is_gone, dialect=dialect
+        ) from error
+    except BaseException as error:
+        if not isinstance(error, Exception):  # an interruption may have left a reply unread
+            connection.invalidate(error)
+        raise
+
+
+def _begin(connection: Connection, *_: object) -> None:
+    transactions[connection] = new_transaction(connection)
+
+
+def _before_statement(connection: Connection, cursor: object, statement: str, *_: object) -> None:
+    if (transaction := transactions.get(connection)) is None:
+        transaction = transactions[connection] = new_transaction(connection)
+    with driver_of(connection) as raw:
+        needs_transaction = transaction.before_statement(raw, statement)
+    if needs_transaction:
+        raise LockUsageError(
+            "a write under AUTOCOMMIT can't be checked; use a transaction, or locks.unchecked()"
+        )
+
+
+def _before_commit(connection: Connection, *_: object) -> None:
+    transaction = transactions.pop(connection, None)
+    if transaction is not None and not connection.invalidated:
+        with driver_of(connection) as raw:
+            transaction.before_commit(raw)

@@ -1,0 +1,32 @@
+"""What `UserLock(database=...)` takes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+from .._acquisition.acquisition import Acquisition
+from .._acquisition.reporter import Reporter
+from .._user import User
+from .versions import Versions
+
+
+class BaseDatabase(ABC):
+    """The base of each SQL library's `Database`. Its hooks drive a `Transaction`."""
+
+    set_up = "create userlock's tables"
+    """How the tables are created, for the error that says that they are missing."""
+
+    @abstractmethod
+    def source_of(self, user: User) -> Hashable:
+        """Names the database that has this user's data, as its `Transaction`s name it."""
+
+    def drop_stale(self) -> None:  # noqa: B027  (not every library caches what it has read)
+        """Forget what the caller has read, as an adapter is about to wait for its lock."""
+
+    def _versions_for(
+        self, acquisition: Acquisition, reporter: Reporter, source: Hashable
+    ) -> Versions:
+        """Nested blocks share these, so that an inner block's commit is also the outer's own."""
+        if source not in acquisition.versions:
+            acquisition.versions[source] = Versions(acquisition, reporter, source, self.set_up)
+        versions: Versions = acquisition.versions[source]
+        return versions

@@ -1,0 +1,125 @@
+"""A DB-API connection, and what differs between databases and their drivers."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .._errors import LockUsageError
+
+
+class Dialect(NamedTuple):
+    name: str
+    now: str  # the database's own clock, in whole seconds since 1970
+
+
+POSTGRESQL = Dialect("postgresql", "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS BIGINT)")
+MYSQL = Dialect("mysql", "UNIX_TIMESTAMP()")
+SQLITE = Dialect("sqlite", "CAST(strftime('%s', 'now') AS INTEGER)")
+
+DIALECTS = {"postgresql": POSTGRESQL, "mysql": MYSQL, "mariadb": MYSQL, "sqlite": SQLITE}
+
+
+def dialect_named(name: str) -> Dialect:
+    if name not in DIALECTS:
+        raise LockUsageError(f"checked commits need PostgreSQL, MySQL or SQLite, not {name!r}")
+    return DIALECTS[name]
+
+
+class Driver:
+    """Runs userlock's own statements, whose placeholder is `?`, below any framework."""
+
+    def __init__(self, connection: Any, dialect: str, paramstyle: str) -> None:
+        self.connection = connection
+        self.dialect = dialect_named(dialect)
+        self._placeholder = "?" if paramstyle == "qmark" else "%s"
+
+    def query(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
+        cursor = self._execute(statement, values)
+        rows: Sequence[Any] = cursor.fetchall()
+        cursor.close()
+        return rows
+
+    def change(self, statement: str, values: Sequence[object] = ()) -> int:
+        """Returns how many rows it matched."""
+        cursor = self._execute(statement, values)
+        count: int = cursor.rowcount
+        cursor.close()
+        return count
+
+    def query_apart(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
+        """Read on an idle connection, and leave it idle.
+
+        Inside the handler's transaction, the read would fix its snapshot before it has taken its
+        row locks, and on SQLite would make its first write fail if anyone else has written.
+        """
+        connection = self.connection
+        if self.is_autocommit():
+            return self.query(statement, values)
+        if self.dialect is not POSTGRESQL:
+            rows = self.query(statement, values)
+            connection.commit()
+            return rows
+        try:
+            connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
+            return self.query(statement, values)
+        finally:
+            try:
+                connection.autocommit = False
+            except Exception:  # it is broken or in mid-query, and must not be used like this
+                connection.close()
+
+    def commit(self) -> None:
+        if self.is_autocommit():  # the transaction was begun by its text
+            self.change("COMMIT")
+        else:
+            self.connection.commit()
+
+    def roll_back(self) -> None:
+        """For after a failure. If this fails too, closing has the same effect."""
+        try:
+            self.connection.rollback()
+            if self.is_autocommit() and self.is_in_transaction():  # one begun by its text
+                self.change("ROLLBACK")
+        except Exception:
+            with suppress(Exception):
+                self.connection.close()
+
+    def is_autocommit(self) -> bool:
+        connection = self.connection
+        if self.dialect is SQLITE:
+            setting = getattr(connection, "autocommit", None)  # since Python 3.12
+            return setting if isinstance(setting, bool) else connection.isolation_level is None
+        if hasattr(connection, "get_autocommit"):
+            return bool(connection.get_autocommit())
+        return bool(connection.autocommit)
+
+    def is_in_transaction(self) -> bool:
+        """Whether the driver knows of one. Not every driver can tell."""
+        connection = self.connection
+        if self.dialect is SQLITE:  # with autocommit=False, it opens one after each commit
+            return connection.in_transaction and getattr(connection, "autocommit", 1) is not False
+        if self.dialect is MYSQL:
+            return bool(getattr(connection, "server_status", 0) & 1)
+        return bool(getattr(getattr(connection, "info", None), "transaction_status", 0))
+
+    def _execute(self, statement: str, values: Sequence[object]) -> Any:
+        cursor = self.connection.cursor()
+        cursor.execute(statement.replace("?", self._placeholder), tuple(values))
+        return cursor
+
+
+def is_missing_table(error: Exception) -> bool:
+    return _code_of(error) in ("42P01", 1146) or str(error).startswith("no such table: userlock_")
+
+
+def is_snapshot_too_old(error: Exception) -> bool:
+    """The row was changed after the transaction's snapshot, says PostgreSQL or MariaDB."""
+    return _code_of(error) in ("40001", 1020)
+
+
+def _code_of(error: Exception) -> object:
+    """MySQL's drivers give its error number, and PostgreSQL's the SQLSTATE."""
+    first = error.args[0] if error.args else None
+    if isinstance(first, int):
+        return first
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
