@@ -45,8 +45,8 @@ class UserLockMiddleware:
                 partial(self._refuse, environ, start_response),
             )
             answer = turn.take(self._locks, rule, user, (environ,), on_refusal=refuse)
-            if answer is not None:
-                return answer
+            if turn.refused:
+                return answer or []
             body = self._app(environ, start_response)
             return turn.cover(body) if turn.leases else body
 

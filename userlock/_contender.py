@@ -24,3 +24,7 @@ class Inspection:
 
     holders: list[Contender]
     waiters: list[Contender]
+
+
+# A pickled LockBusy names this module, and in a rolling deploy the first release must load it.
+Contender.__module__ = "userlock._stores.base"

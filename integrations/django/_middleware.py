@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -29,11 +30,12 @@ from ._views import View, answer_to, authenticated, rule_for
 log = logging.getLogger("userlock")
 
 _TURN = "_userlock_turn"
-_CUT_OFF = "_userlock_stream"  # keeps it alive for as long as the turn
+_CLEAN_UP = "_userlock_clean_up"
+_STREAM = "_userlock_stream"  # keeps it alive for as long as the turn
 _UNSEEN = "_userlock_passed_as_anonymous"
 
 # The thread owns its turn while the response passes other middleware and is sent. If nobody closes
-# the response, the thread's next request calls this to let go.
+# the response, the thread's next request calls this.
 _outgoing: ContextVar[weakref.WeakMethod[Callable[[], None]] | None] = ContextVar(
     "userlock.outgoing", default=None
 )
@@ -50,16 +52,16 @@ class UserLockMiddleware:
             raise ImproperlyConfigured("\n".join(map(str, errors)))
 
     def __call__(self, request: HttpRequest) -> HttpResponseBase:
-        if (reference := _outgoing.get()) and (let_go := reference()):
-            let_go()
+        if (reference := _outgoing.get()) and (end_previous := reference()):
+            end_previous()
         _outgoing.set(None)
 
         turn = vars(request)[_TURN] = Turn()
         try:
             _end_on_close(request, turn)
-            with no_commit_once_lost(turn):
+            with ExitStack() as vars(request)[_CLEAN_UP]:
                 response = self._get_response(request)
-            _outgoing.set(weakref.WeakMethod(_how_to_let_go(request, response, turn)))
+            _outgoing.set(weakref.WeakMethod(_ending_if_unclosed(request, response, turn)))
             _report_if_missed(request)
         except BaseException:
             turn.end()
@@ -84,13 +86,14 @@ class UserLockMiddleware:
                 on_refusal=partial(_refuse, request),
             )
         except Exception as error:
-            if (answer := answer_to(error)) is None:
+            if turn.refused or (answer := answer_to(error)) is None:
                 raise
             return answer
         if refusal is not None:
             return refusal
         vars(request)[_UNSEEN] = not turn.leases and not is_read_only and seen_as is request
         if turn.leases:
+            vars(request)[_CLEAN_UP].enter_context(no_commit_once_lost(turn))
             reload_user_and_session(request)
             if on_locked := configuration().on_locked:
                 on_locked(request)
@@ -110,17 +113,17 @@ def _end_on_close(request: HttpRequest, turn: Turn) -> None:
     vars(request)["close"] = close_and_end
 
 
-def _how_to_let_go(
+def _ending_if_unclosed(
     request: HttpRequest, response: HttpResponseBase, turn: Turn
 ) -> Callable[[], None]:
-    """A server that has gone on to its next request has failed to send this response."""
+    """What the thread's next request does with this turn, if nobody has closed the response."""
     is_file = isinstance(response, FileResponse) and response.file_to_stream is not None
     if is_file or not isinstance(response, StreamingHttpResponse) or not turn.leases:
         return turn.end
     # A test may make another request before it reads a stream, which still needs its lock then.
     if "_dont_enforce_csrf_checks" in vars(request) or response.is_async:  # set by the test client
         return turn.suspend
-    vars(request)[_CUT_OFF] = stream = _Stream(response.streaming_content, turn)
+    vars(request)[_STREAM] = stream = _Stream(response.streaming_content, turn)
     response.streaming_content = stream
     return stream.cut_off
 

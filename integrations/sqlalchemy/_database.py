@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import ClassVar
 
 from sqlalchemy import Engine, MetaData
+from sqlalchemy.orm import scoped_session, sessionmaker
 
 from userlock import LockUsageError, User
 from userlock.adapter import BaseDatabase
@@ -23,7 +24,7 @@ class Database(BaseDatabase):
     set_up = "call database.create_tables(engine), or add Database.metadata to your migrations"
 
     def __init__(self, engine: Engine | Callable[[User], Engine]) -> None:
-        self._engine = engine if callable(engine) else _checked(engine)
+        self._engine = engine if _is_function(engine) else _checked(engine)
         _hooks.install()
         _sessions.install()
 
@@ -50,6 +51,10 @@ class Database(BaseDatabase):
         if engine is None and callable(self._engine):
             raise LockUsageError("this Database chooses its engine by user, so name the engine")
         return _checked(self._engine if engine is None else engine)
+
+
+def _is_function(given: object) -> bool:
+    return callable(given) and not isinstance(given, sessionmaker | scoped_session)
 
 
 def _checked(engine: object) -> Engine:

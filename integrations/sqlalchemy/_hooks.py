@@ -22,8 +22,8 @@ def install() -> None:
     if not event.contains(Engine, "commit", _before_commit):
         event.listen(Engine, "begin", _begin)
         event.listen(Engine, "begin_twophase", _begin)
-        event.listen(Engine, "prepare_twophase", _before_commit)
-        event.listen(Engine, "commit_twophase", _before_commit)
+        event.listen(Engine, "prepare_twophase", _before_two_phase_commit)
+        event.listen(Engine, "commit_twophase", _before_two_phase_commit)
         event.listen(Engine, "before_cursor_execute", _before_statement)
         event.listen(Engine, "commit", _before_commit)
 
@@ -67,8 +67,16 @@ def _before_statement(connection: Connection, cursor: object, statement: str, *_
         )
 
 
-def _before_commit(connection: Connection, *_: object) -> None:
+def _before_commit(connection: Connection) -> None:
     transaction = transactions.pop(connection, None)
     if transaction is not None and not connection.invalidated:
         with driver_of(connection) as raw:
             transaction.before_commit(raw)
+
+
+def _before_two_phase_commit(connection: Connection, *_: object) -> None:
+    try:
+        _before_commit(connection)
+    except Exception as error:
+        connection.invalidate(error)  # a plain rollback can't end it, so it has been closed
+        raise

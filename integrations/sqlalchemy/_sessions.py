@@ -8,9 +8,11 @@ from typing import NamedTuple
 from sqlalchemy import Connection, event, inspect
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
+from userlock.adapter import Transaction
+
 from . import _hooks
 
-_INFO = "userlock"
+_INFO, _UNCHECKED = "userlock.use", "userlock.unchecked"
 
 _used: ContextVar[tuple[weakref.ref[Session], ...]] = ContextVar("userlock.sessions", default=())
 
@@ -23,6 +25,7 @@ class _Use(NamedTuple):
 def install() -> None:
     if not event.contains(Session, "after_begin", _note_use):
         event.listen(Session, "after_begin", _note_use)
+        event.listen(Session, "after_transaction_create", _note_begin)
 
 
 def drop_stale() -> None:
@@ -60,7 +63,17 @@ def _has_only_read(session: Session, connection: Connection) -> bool:
     return is_plain and transaction is not None and transaction.has_only_read
 
 
+def _note_begin(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None:
+        session.info[_UNCHECKED] = Transaction.would_be_unchecked()
+
+
 def _note_use(session: Session, _: SessionTransaction, connection: Connection) -> None:
+    # A session connects at its first statement, which may stand inside unchecked() though the
+    # session's transaction began outside.
+    transaction, was_unchecked = _hooks.transactions.get(connection), session.info.get(_UNCHECKED)
+    if transaction and not was_unchecked:
+        transaction.is_unchecked = False
     earlier = session.info.get(_INFO)
     use = _Use(threading.get_ident(), earlier.connections if earlier else weakref.WeakSet())
     use.connections.add(connection)

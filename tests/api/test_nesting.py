@@ -135,3 +135,12 @@ def test_a_greater_key_that_was_released_does_not_forbid_waiting(locks):
         visit(locks, ("KR", 3))
         with pytest.raises(LockTimeout):
             visit(locks, ("KR", 2), wait=0.05)
+
+
+def test_a_second_user_in_key_order_queues_with_its_first_try(locks):
+    with Holder(locks, OTHER), locks.hold(USER):
+        acquire, queued = locks._manager().store.acquire, []
+        vars(locks._manager().store)["acquire"] = lambda *a: queued.append(a[1]) or acquire(*a)
+        with pytest.raises(LockTimeout):
+            visit(locks, OTHER, wait=0.2)
+    assert queued[0] is True

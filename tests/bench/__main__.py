@@ -10,6 +10,7 @@ from tests.support.fleets import Fleet
 
 from .chart import draw, rounded
 from .contenders import CONTENDERS
+from .database import checked_commits
 from .growth import STUDIES
 from .workloads import WORKLOADS
 
@@ -27,7 +28,7 @@ def compare(server, workloads, contenders, rounds):
 
 
 def main():
-    parts = {part.__name__: part for part in [*WORKLOADS, *STUDIES]}
+    parts = {part.__name__: part for part in [*WORKLOADS, *STUDIES, checked_commits]}
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--peers", nargs="*", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])
@@ -49,7 +50,7 @@ def main():
             print(f"| {figure} |", " | ".join(cells), "|", flush=True)
         if given.chart:
             draw(medians, given.chart)
-        for study in [each for each in chosen if each in STUDIES]:
+        for study in [each for each in chosen if each not in WORKLOADS]:
             for line in study(server):
                 print(line, flush=True)
 

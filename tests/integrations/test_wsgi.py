@@ -170,3 +170,11 @@ def test_bad_arguments(locks):
         wrap("memory://", list)
     with pytest.raises(LockUsageError, match="read_only must be a blocking callable"):
         wrap(locks, list, read_only=True)
+
+
+def test_a_refused_request_never_runs_whatever_its_refusal_returns(connect):
+    locks, ran = connect("memory://", wait=0), []
+    hooks = {"user": lambda _: USER, "on_refusal": lambda *_: lambda *_: None}
+    with Holder(locks):
+        assert UserLockMiddleware(lambda *call: ran.append(call), locks, **hooks)({}, print) == []
+    assert ran == []

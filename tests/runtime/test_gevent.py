@@ -174,17 +174,18 @@ def test_close_hangs_up_connections_whose_hub_has_ended(own_server, connect, in_
     until(lambda: not own_server.other_clients())
 
 
+def send_claim(claims):
+    request = base.Request("key", "aa-01", Scope(), "label", 1, 1, 7)
+    queued = base.Busy(True, 1, place=base.Place(time.monotonic(), server_us=0))
+    return claims.claim(request, queued, base.Offer(1, base.PLACE_TTL * 1000)).claim
+
+
 def test_a_claim_whose_hub_and_server_have_ended_is_unconfirmed(own_server, in_other_thread):
     server = Server(redis.Connection, {"host": "127.0.0.1", "port": own_server.port}, 30)
-    claims, request = ClaimSender(server), base.Request("key", "aa-01", Scope(), "label", 1, 1, 7)
-
-    def claim():
-        queued = base.Busy(True, 1, place=base.Place(time.monotonic(), server_us=0))
-        return claims.claim(request, queued, base.Offer(1, base.PLACE_TTL * 1000)).claim
-
-    in_other_thread(claim)
+    claims = ClaimSender(server)
+    in_other_thread(send_claim, claims)
     own_server.freeze()
-    unanswered = in_other_thread(claim)
+    unanswered = in_other_thread(send_claim, claims)
     in_other_thread(destroy_hub)
     own_server.stop()  # with unread data, which resets the connection
     assert not unanswered.is_confirmed()
@@ -228,3 +229,19 @@ def test_no_greenlet_or_hub_is_left_behind(url, connect):
     with connect(url) as locks, Holder(locks, lease=0.3), pytest.raises(LockTimeout):
         visit(locks, wait=0.2)
     until(lambda: alive() <= before)
+
+
+def test_looking_for_a_claims_answer_never_switches_greenlets(own_server):
+    """It is done under a native mutex, on which another greenlet would block the hub."""
+    server = Server(redis.Connection, {"host": "127.0.0.1", "port": own_server.port}, 30)
+    claims, switches = ClaimSender(server), []
+    assert not send_claim(claims).is_confirmed()
+    own_server.freeze()
+    unanswered = send_claim(claims)
+    greenlet.settrace(lambda *switch: switches.append(switch))
+    try:
+        assert not unanswered.is_confirmed()
+    finally:
+        greenlet.settrace(None)
+    assert switches == []
+    claims.close()

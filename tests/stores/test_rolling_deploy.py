@@ -1,12 +1,15 @@
 """A process of the first release runs beside one of this code."""
 
+import pickle
 import subprocess
+import sys
 
 import pytest
 
 from tests.support import USER, until, until_queued
-from tests.support.actors import Holder
+from tests.support.actors import Holder, visit
 from tests.support.manual import ROOT
+from userlock import LockTimeout
 from userlock._stores import base
 
 RELEASE = "8a5b4d5"
@@ -71,3 +74,13 @@ def test_they_wake_each_other(start, server, connect, monkeypatch):
     until(lambda: server.listeners() == 2)
     old.tell()
     new.entered().leave()
+
+
+def test_they_read_each_others_pickled_errors(released, connect):
+    locks = connect("memory://")
+    with Holder(locks, label="export"), pytest.raises(LockTimeout) as caught:
+        visit(locks, wait=0)
+    script = "import pickle, sys; pickle.dump(pickle.load(sys.stdin.buffer), sys.stdout.buffer)"
+    command, sent = [sys.executable, "-c", script], pickle.dumps(caught.value)
+    returned = pickle.loads(subprocess.check_output(command, input=sent, cwd=released))
+    assert returned.holders[0].label == "export"

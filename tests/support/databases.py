@@ -129,7 +129,7 @@ class MySql(SqlServer):
 
     def _options(self):
         options = ["--no-defaults", f"--datadir={self.folder}/data", *["--user=root"] * IS_ROOT]
-        return [*options, "--innodb-flush-log-at-trx-commit=0", "--skip-log-bin"]
+        return [*options, "--innodb-flush-log-at-trx-commit=2", "--skip-log-bin"]
 
     def _initialize(self):
         if self._is_maria:

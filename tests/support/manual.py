@@ -6,12 +6,15 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/frameworks runs these two
+FRAMEWORKS = (
+    ROOT / "docs" / "frameworks.md"
+)  # these need other libraries, so the frameworks' tests run them
 
 
 OPERATIONS = ROOT / "docs" / "operations.md"
 
 
+DATABASE = ROOT / "docs" / "database.md"
 TESTING = ROOT / "docs" / "testing.md"  # and test_testing.py this one
 
 

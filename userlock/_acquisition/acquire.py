@@ -22,8 +22,8 @@ from .states import State, Step
 class Acquirer(Waiter):
     """Gets one acquisition into its block. Other threads only wake it.
 
-    `is_in_order` is given if the caller holds other locks, and says whether waiting for this one
-    is safe from deadlock.
+    `is_in_order` is given if the caller may hold a lock whose key sorts after this one's. It says
+    whether waiting is safe from deadlock.
     """
 
     def __init__(
@@ -75,8 +75,8 @@ class Acquirer(Waiter):
             return self._wait_to_fail_open(tried_at)
 
         # 2. Ask the store. A try that begins past the deadline is the last, and leaves the queue.
-        #    A caller with other locks joins the queue only once step 4 has found that safe.
-        queue = tried_at < self._deadline and (self._is_in_order is None or self._last is not None)
+        #    If waiting could deadlock, it does not queue until step 4 has ruled that out.
+        queue = tried_at < self._deadline and self._is_in_order is None
         answer = self._last = known_answer or self._ask(queue)
         age = now() - acquisition.asked_at
         if is_aged := isinstance(answer, Granted) and age >= answer.seconds / RENEWALS_PER_LEASE:
@@ -185,6 +185,7 @@ class Acquirer(Waiter):
     def _raise_if_out_of_order(self, holders: Sequence[Contender] = ()) -> None:
         if self._is_in_order is not None and not self._is_in_order():
             raise self._refusal(WouldDeadlock, holders)
+        self._is_in_order = None
 
     def _raise_if_stopped(self) -> None:
         acquisition = self._acquisition

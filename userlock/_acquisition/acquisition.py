@@ -56,7 +56,7 @@ class Acquisition:
         # Only the request's own thread writes these, and only until it enters or gives up.
         self.answer: Granted | Busy | None = None  # the last that the store gave
         self.server = ""  # that the last try went to
-        self.asked_at = 0.0  # when the try that got it began
+        self.asked_at = 0.0  # when that answer was asked for
         self.in_doubt = False  # an acquire went unanswered, and may have run or may yet
         self.outage: StoreDown | None = None  # under which it fails open
         self.entered_at: float | None = None

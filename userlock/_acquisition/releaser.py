@@ -49,7 +49,7 @@ class Releaser:
             acquisition.finish()
 
     def release_later(self, acquisition: Acquisition) -> None:
-        """Leave all of it to the background. This never blocks, and takes no mutex."""
+        """Leave all of it to the background. This waits for no store, and takes no mutex."""
         self._background[acquisition.server].put(acquisition)
 
     def withdraw(self, acquisition: Acquisition) -> None:
@@ -100,7 +100,8 @@ class _Background:
         self._clean_up = clean_up
         self._timeout = timeout
         self._inbox: deque[Acquisition | Release] = deque()
-        self._backlog = ReleaseBacklog(lambda releases: store().release(releases))
+        self._store = store
+        self._backlog = ReleaseBacklog()
         self._closed = False
         self._worker = Worker(self._step, on_process_exit=self.flush)
 
@@ -127,5 +128,7 @@ class _Background:
                 self._backlog.add(release)
                 self._backlog.hurry()
             self._inbox.popleft()  # only now, or flush() could find it in neither
-        self._backlog.retry(is_last_try=self._closed)
+        is_last_try = self._closed
+        if batch := self._backlog.due(is_last_try=is_last_try):
+            self._backlog.record(batch, self._store().release(batch), is_last_try=is_last_try)
         return now() if self._inbox else self._backlog.next_try()

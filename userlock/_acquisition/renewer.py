@@ -11,7 +11,7 @@ from .._runtime.worker import Worker
 from .._stores.base import Renewal, Store
 from .acquisition import Acquisition, Loss
 from .reporter import Reporter
-from .states import State
+from .states import OVER
 
 BATCH = 256
 RETRY_PAUSE = 0.2
@@ -31,7 +31,9 @@ class Renewer:
     def watch(self, acquisition: Acquisition) -> None:
         """Call it again whenever the acquisition has become due sooner."""
         self._watched[acquisition] = None
-        if acquisition.due <= self._worker.wakes_at and not self._closed:
+        if acquisition.state in OVER:  # another thread has released it, and found nothing to forget
+            self.forget(acquisition)
+        elif acquisition.due <= self._worker.wakes_at and not self._closed:
             self._worker.wake()
 
     def forget(self, acquisition: Acquisition) -> None:
@@ -54,9 +56,9 @@ class Renewer:
         return min([each.due for each in watched], default=None)
 
     def _needs_renewal(self, acquisition: Acquisition) -> bool:
-        if acquisition.loss():
+        if loss := acquisition.loss():
             self._reporter.later(self._reporter.report_loss, acquisition)
-        if acquisition.state not in (State.HELD, State.DEGRADED):
+        if loss or acquisition.state in OVER:
             self.forget(acquisition)
             return False
         if acquisition.confirm_claim():

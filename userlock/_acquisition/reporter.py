@@ -44,7 +44,8 @@ class Reporter:
     def report_breaker(self, server: str, cause: BaseException | None) -> None:
         kind = EventKind.BREAKER_CLOSED if cause is None else EventKind.BREAKER_OPENED
         event = Event(kind, label=server, cause=cause)
-        if self._backlog or self._is_working:  # an opening must not overtake the last closing
+        # The previous closing may still be on its way, and listeners must hear of that first.
+        if self._backlog or self._is_working:
             self.later(self._deliver, event)
         else:
             self.emit(event)

@@ -103,6 +103,9 @@ class Block(Generic[T]):
 
         # 1. Re-enter what the caller holds. That can't wait, and its refusal costs no round trip.
         keys, is_nested = sorted(self._users), bool(holdings) or len(mine) > 1
+        greatest_before = max([each.greatest_key for each in mine]) if is_nested else ""
+        if keys[-1] > mine[-1].greatest_key:
+            mine[-1].greatest_key = keys[-1]
         if is_nested:
             keys = [key for key in keys if not self._reenter(key, manager, owner, mine)]
         if keys and not blocking.may_block():
@@ -120,7 +123,9 @@ class Block(Generic[T]):
             if self._database is not None:
                 _check_commits(self._database, lease, acquisition)
             holdings[lease] = None  # already, since a hook or a listener may take another lock
-            is_in_order = partial(_is_in_order, key, manager.namespace) if is_nested else None
+            is_in_order = None
+            if key <= greatest_before:
+                is_in_order = partial(_is_in_order, key, manager.namespace)
             Acquirer(manager, acquisition, started, is_in_order).acquire(outage)
             lease._waited, outage = acquisition.waited, acquisition.outage
             taken.append(acquisition)
@@ -130,7 +135,7 @@ class Block(Generic[T]):
             _start_handlers_time(manager, taken)
 
         if len(leases) > 1:
-            # Reversed, so that current() is the first user's lease: the giver's, not the taker's.
+            # current() gives the newest lease. Reversed, that is the one of the user named first.
             for key in reversed([*self._users]):
                 if key in keys:
                     leases[key].check()  # it may have been lost during the wait for the next

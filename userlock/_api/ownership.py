@@ -25,11 +25,12 @@ class Holdings:
     greenlet, so they count only for their owner.
     """
 
-    __slots__ = ("is_kept", "leases", "owner_id")
+    __slots__ = ("greatest_key", "is_kept", "leases", "owner_id")
 
     def __init__(self, owner_id: int) -> None:
         self.owner_id = owner_id  # the id is not reused, as each lease keeps its owner alive
         self.leases: dict[Lease, None] = {}  # a lease takes itself out
+        self.greatest_key = ""  # of all that it has ever had
         self.is_kept = False  # it stays in use while it is empty
 
 
@@ -94,7 +95,7 @@ class PortableHoldings:
         self._own.is_kept = False
 
     def __del__(self) -> None:
-        """For a turn that is dropped, or a `suspend` that an interrupt has cut short."""
+        """Nothing can resume them now, so the context must not keep them for the next request."""
         if hasattr(self, "_own"):
             self._own.is_kept = False
 

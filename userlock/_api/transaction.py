@@ -38,6 +38,11 @@ class Transaction:
         self._paramstyle = paramstyle
         self._start_afresh()
 
+    @staticmethod
+    def would_be_unchecked() -> bool:
+        """Whether the caller is inside `unchecked()`, for a library that connects lazily."""
+        return _is_unchecked.get()
+
     @property
     def has_only_read(self) -> bool:
         """Whether rolling it back would lose nothing."""
@@ -59,7 +64,7 @@ class Transaction:
         blocks = self._blocks_of_caller()
         if (blocks or kind is Kind.BEGIN) and self._is_autocommit(connection):
             self._start_afresh()  # this statement is a transaction of its own, or begins one
-        if blocks and not self._is_unchecked:
+        if blocks and not self.is_unchecked:
             self._join(connection, blocks, kind)
         self._kinds.add(kind)
         return (
@@ -68,7 +73,7 @@ class Transaction:
 
     def before_commit(self, connection: Any) -> None:
         """If this raises, it has rolled the driver's connection back."""
-        if Kind.WRITE not in self._kinds or self._is_unchecked:
+        if Kind.WRITE not in self._kinds or self.is_unchecked:
             return
         blocks = self._blocks_of_caller()
         if not (blocks or self._blocks) or self._is_autocommit(connection):
@@ -126,7 +131,8 @@ class Transaction:
         self._blocks |= {each: True for each in new if each not in unread}
 
     def _start_afresh(self) -> None:
-        self._is_unchecked = _is_unchecked.get()
+        self.is_unchecked = _is_unchecked.get()
+        """Whether it began inside `unchecked()`."""
         self._kinds: set[Kind] = set()  # of the statements that it has run
         # The blocks that it is checked for, and whether its snapshot is as new as theirs.
         self._blocks: dict[Versions, bool] = {}

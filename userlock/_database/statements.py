@@ -39,8 +39,10 @@ def kind_of(statement: str) -> Kind:
     text = statement.upper()
     first = _FIRST_WORD.match(text)
     kind = _BY_FIRST_WORD.get(first[1] if first else "", Kind.WRITE)
-    if kind in (Kind.WRITE, Kind.SCHEMA):
+    if kind is Kind.WRITE:
         return kind
+    if kind is Kind.SCHEMA:  # its own text may say ON DELETE, so only further statements count
+        text = text.partition(";")[2]
     # The plain search comes first, as it is many times quicker on a long SELECT.
     may_write = "INSERT" in text or "UPDATE" in text or "DELETE" in text or "MERGE" in text
     if may_write and _WRITING_WORD.search(text):

@@ -30,6 +30,9 @@ get the ids that ours had in the master.
 """
 
 
+os.register_at_fork(after_in_child=lambda: this_thread.__dict__.pop("on_end", None))
+
+
 def start_thread(target: Callable[[], None]) -> None:
     """Start a daemon thread in one step: an interrupt can't catch it half started."""
     _start_new_thread(_run_own_thread, (target,))
@@ -74,8 +77,8 @@ def prepare_for_socket() -> None:
 
 def tidy_up_thread() -> None:
     """Run this thread's clean-ups, and drop what gevent and `logging` made for it."""
-    while this_thread.on_end:
-        this_thread.on_end.pop()()
+    for clean_up in this_thread.__dict__.get("on_end", ()):
+        clean_up()
     if (hub := current_hub()) is not None:
         hub.destroy(destroy_loop=True)
         if hub:  # destroy() can leave its greenlet suspended, which nothing would ever collect

@@ -1,6 +1,8 @@
 """Releases that got no answer, and when to send them again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import islice
+from math import inf
 
 from .._runtime.clock import now
 from .base import Release
@@ -13,8 +15,7 @@ PATIENCE = 120.0  # a frozen server runs the acquires in its buffers when it tha
 class ReleaseBacklog:
     """For one thread, except that any may ask its length or call `hurry`."""
 
-    def __init__(self, send: Callable[[Sequence[Release]], list[bool | None]]) -> None:
-        self._send = send
+    def __init__(self) -> None:
         self._deadlines: dict[Release, float] = {}
         self._next_try = 0.0
 
@@ -31,22 +32,17 @@ class ReleaseBacklog:
     def next_try(self) -> float | None:
         return self._next_try if self._deadlines else None
 
-    def retry(self, *, is_last_try: bool) -> None:
-        """Send them, if that is due."""
-        if self._deadlines and (is_last_try or now() >= self._next_try):
-            releases = list(self._deadlines)
-            for start in range(0, len(releases), BATCH):
-                batch = releases[start : start + BATCH]
-                answers = self._send(batch)
-                for release, answer in zip(batch, answers, strict=True):
-                    if answer is not None:
-                        del self._deadlines[release]
-                if answers.count(None) == len(batch):
-                    break  # the server is down, and each further batch would cost a timeout
-            moment = now()
-            self._deadlines = {
-                release: deadline
-                for release, deadline in self._deadlines.items()
-                if moment < deadline and not is_last_try
-            }
-            self._next_try = moment + RETRY_PAUSE
+    def due(self, *, is_last_try: bool) -> list[Release]:
+        """The batch to send now, which may be empty."""
+        return [*islice(self._deadlines, BATCH)] if is_last_try or now() >= self._next_try else []
+
+    def record(
+        self, batch: Sequence[Release], answers: Sequence[bool | None], *, is_last_try: bool
+    ) -> None:
+        for release, answer in zip(batch, answers, strict=True):
+            if answer is not None:
+                del self._deadlines[release]
+        if None in answers:
+            moment = inf if is_last_try else now()
+            self._deadlines = {each: end for each, end in self._deadlines.items() if moment < end}
+            self._next_try = now() + RETRY_PAUSE

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support import PATIENCE
-from tests.support.manual import FRAMEWORKS, OPERATIONS, examples_in
+from tests.support.manual import DATABASE, FRAMEWORKS, OPERATIONS, examples_in
 from tests.support.web import EXAMPLES, at_once, fetch
 
 GAME = EXAMPLES / "game"
@@ -57,7 +57,7 @@ def test_the_shops_sell_one_sword(gunicorn, shop):
     assert fetch(port, "GET", "/profile", token)[1].strip() == b'{"gold":0,"swords":1}'
 
 
-@pytest.mark.parametrize("page", [FRAMEWORKS, OPERATIONS], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [DATABASE, FRAMEWORKS, OPERATIONS], ids=lambda page: page.name)
 def test_the_manual(server, tmp_path, page):
     # In a process of its own, as Django can be configured only once.
     script = "\n".join(["MIDDLEWARE, INSTALLED_APPS = [], []", *examples_in(page, server.url)])

@@ -104,8 +104,8 @@ class QuorumStore:
             pairs = self._pairs(candidate)
             asked.append([voter.renew(each, seconds, completion.parker) for voter, each in pairs])
         shortest = min(self.longest_grant, *[each.request.lease for each in renewals])
-        hope_until = now() + shortest / 5
-        return [bool(jobs) and self._verdict(completion, jobs, hope_until) for jobs in asked]
+        patient_until = now() + shortest / 5
+        return [bool(jobs) and self._verdict(completion, jobs, patient_until) for jobs in asked]
 
     def release(self, releases: Sequence[Release]) -> list[bool | None]:
         completion = Completion()
@@ -188,17 +188,21 @@ class QuorumStore:
         return list(zip(self._voters, candidate.ballots if candidate else (), strict=False))
 
     def _verdict(
-        self, completion: Completion, jobs: Sequence[Job], hope_until: float, hear_all: bool = False
+        self,
+        completion: Completion,
+        jobs: Sequence[Job],
+        patient_until: float,
+        hear_all: bool = False,
     ) -> bool | None:
         """What a majority says of a grant: True that it is there, False that it is not.
 
-        Before `hope_until`, even a voter that lags is waited for if it could tip the balance.
+        Before `patient_until`, even a voter that lags is waited for if it could tip the balance.
         """
 
         def is_decided(tally: Tally) -> bool:
             if max(tally.count(True), tally.count(False)) >= tally.majority and not hear_all:
                 return True
-            return tally.has_heard_all() if now() < hope_until else tally.is_complete()
+            return tally.has_heard_all() if now() < patient_until else tally.is_complete()
 
         tally = _wait_for(completion, lambda: Tally(self._voters, jobs), is_decided)
         if tally.count(True) >= tally.majority:

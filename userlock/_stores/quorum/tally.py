@@ -1,4 +1,4 @@
-"""Counting the nodes' answers."""
+"""Counting the voters' answers."""
 
 from collections.abc import Sequence
 from math import inf
@@ -30,7 +30,7 @@ class Tally:
         return not self._pending
 
     def is_complete(self) -> bool:
-        """Whether a majority has answered or failed, and only nodes that lag are left."""
+        """Whether a majority has answered or failed, and only voters that lag are left."""
         has_majority = max(len(self.answered), self._outages()) >= self.majority
         all_lag = False not in [voter.lags() for voter in self._pending]
         return self.has_heard_all() or (has_majority and all_lag)

@@ -1,7 +1,7 @@
 """One server of a quorum, with a thread of its own, so that no caller has to wait for it."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -67,7 +67,7 @@ class Voter:
         self._connection = Connection(server)
         self._breaker = Breaker(server, on_breaker)
         self._jobs: deque[Job] = deque()
-        self._backlog = ReleaseBacklog(self._release_again)
+        self._backlog = ReleaseBacklog()
         self._silent_since = inf
         self._first_run_id = self._last_refusal = ""
         self._is_sending = self._closed = False
@@ -131,8 +131,6 @@ class Voter:
         self._is_sending = True
         jobs = [self._jobs.popleft() for _ in range(len(self._jobs))]
         try:
-            # Old releases go first, or their grants would refuse the acquires among the jobs.
-            self._backlog.retry(is_last_try=self._closed)
             self._run(jobs)
         except Exception as error:
             for job in jobs:
@@ -150,26 +148,30 @@ class Voter:
                 calls[job] = call
             else:
                 job.finish()
-        if calls:
-            self._exchange([*calls.values()])
+        is_last_try = self._closed
+        owed = self._backlog.due(is_last_try=is_last_try)
+        # Old releases go first, or their grants would refuse the acquires among the jobs.
+        retries = [ReleaseCall(release) for release in owed]
+        if not (batch := [*retries, *calls.values()]):
+            return
+        self._silent_since = min(self._silent_since, now())
+        self._connection.exchange(batch)
+        if False in [isinstance(call.reply, RedisError) for call in batch]:
+            self._silent_since = inf
+            self._first_run_id = self._first_run_id or self._connection.run_id
+        self._backlog.record(owed, [call.result() for call in retries], is_last_try=is_last_try)
+        # The ballots come before anything that logs, since a log handler may raise.
+        for job, call in calls.items():
+            job.answer = None if isinstance(call.reply, RedisError) else call.result()
+            if job.ballot is not None:
+                self._update(job.ballot, call, job.answer)
+        self._breaker.record(batch)
         for job, call in calls.items():
             job.run_id = self._connection.run_id
             # If the connection broke during the batch, the age is that of a later process.
             job.started_by = self._connection.started_by
             job.was_restarted = job.run_id != self._first_run_id
-            error = self._error_of(call)
-            job.answer = None if isinstance(call.reply, RedisError) else call.result()
-            if job.ballot is not None:
-                self._update(job.ballot, call, job.answer)
-            job.finish(error)
-
-    def _exchange(self, calls: Sequence[Call]) -> None:
-        self._silent_since = min(self._silent_since, now())
-        self._connection.exchange(calls)
-        self._breaker.record(calls)
-        if False in [isinstance(call.reply, RedisError) for call in calls]:
-            self._silent_since = inf
-            self._first_run_id = self._first_run_id or self._connection.run_id
+            job.finish(self._error_of(call))
 
     def _update(self, ballot: Ballot, call: Call, answer: object) -> None:
         if isinstance(call, ReleaseCall):
@@ -180,11 +182,6 @@ class Voter:
         ballot.in_doubt = ballot.in_doubt or call.unanswered > 0
         if isinstance(answer, Granted):
             ballot.is_granted, ballot.fence = True, answer.fence
-
-    def _release_again(self, releases: Sequence[Release]) -> list[bool | None]:
-        calls = [ReleaseCall(release) for release in releases]
-        self._exchange(calls)
-        return [call.result() for call in calls]
 
     def _error_of(self, call: Call) -> StoreError | LockUsageError | None:
         if isinstance(call.reply, RedisError):

@@ -48,7 +48,9 @@ class Batcher(Generic[C]):
         try:
             inside.add(me)
             self._callers.append(caller)
-            batch = calls if self._callers[:1] == [caller] else self._wait_to_lead(caller)
+            # A leader may have come and gone since the append, and answered some of the calls.
+            is_first = self._callers[:1] == [caller] and not calls[0].done
+            batch = calls if is_first else self._wait_to_lead(caller)
             if batch is not None:
                 self.connection.exchange(batch)
                 self._leave(caller)

@@ -23,7 +23,7 @@ class Breaker:
     a quiet spell, and the first double tap after it would fail open on a healthy server.
 
     `on_change` hears of an opening from the caller that caused it. It hears of the closing from
-    that thread, whatever the reason for it, and only after it has heard of the opening.
+    the probing thread, whatever the reason for it, and only after it has heard of the opening.
     """
 
     def __init__(self, server: Server, on_change: OnBreaker) -> None:
@@ -89,7 +89,6 @@ class Breaker:
         if self.failures == 1:
             log.warning("%s", fault_from(call.reply, self._server))
         if self.is_open():
-            self._worker.wake()
             self._report_opening()
 
     def _note_recovery(self) -> None:
@@ -122,6 +121,7 @@ class Breaker:
         this_call = object()
         try:
             if self._opening.setdefault("by", this_call) is this_call:
+                self._worker.wake()  # first, as a listener may be slow
                 self._on_change(self._server.description, self._last_error)
         finally:
             if self._opening.get("by") is this_call:

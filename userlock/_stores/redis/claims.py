@@ -32,10 +32,10 @@ class _ClaimConnection(Connection):
     def __init__(self, server: Server) -> None:
         self._unread: deque[Call] = deque()
         self._knows_script = False
-        super().__init__(server)
+        super().__init__(server, polls=True)
 
     def read_arrived(self) -> None:
-        """It does not block, so any thread may call it, whichever hub the socket belongs to."""
+        """It neither blocks nor switches greenlets, so any thread may call it, under a mutex."""
         if self._in_step and self._client is not None:
             self._in_step = False
             with suppress(RedisError, *HUB_HAS_ENDED):  # the next claim then reconnects

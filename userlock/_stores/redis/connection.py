@@ -29,7 +29,8 @@ HUB_HAS_ENDED = (ValueError, AttributeError)
 class Connection:
     """For one caller at a time."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, *, polls: bool = False) -> None:
+        self._polls = polls
         self.server = server
         self.run_id = server.endpoint  # names the server's process, where INFO is allowed
         self.started_by: float | None = None  # that process is at least as old as this
@@ -69,7 +70,7 @@ class Connection:
         """The open redis-py connection."""
         if self._client is None:
             self._refuse_if_inherited()
-            self._client = self.server.new_connection()
+            self._client = self.server.new_connection(polls=self._polls)
             about = _open(self._client)
             run_id = re.search(rb"run_id:(\w+)", about)
             self.run_id = run_id[1].decode() if run_id else self.server.endpoint

@@ -26,7 +26,8 @@ class Node:
             calls = breaker.admit(calls)
         if calls:
             self._batchers.for_caller().exchange(calls)
-            # Only acquires count, and one always comes alone. A grant is news only after a failure.
+            # The breaker counts only acquires, and one always comes alone. It need not hear of a
+            # grant unless it has counted failures.
             if breaker.failures or type(calls[0].reply) is not int:
                 breaker.record(calls)
 

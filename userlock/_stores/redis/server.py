@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import redis
+from redis._parsers import _RESP2Parser
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -60,9 +61,12 @@ class Server:
         server.is_routed = True
         return server
 
-    def new_connection(self) -> Any:
-        """A redis-py connection that is not open yet."""
-        connection = self._connection_class(**self._settings)
+    def new_connection(self, *, polls: bool = False) -> Any:
+        """A redis-py connection that is not open yet. `polls` is for one that uses `can_read`."""
+        # With hiredis that calls select.poll(), which under gevent always switches greenlets.
+        # redis-py has no public name for the parser that doesn't.
+        parser = {"parser_class": _RESP2Parser} if polls else {}
+        connection = self._connection_class(**self._settings, **parser)
         # No CLIENT SETINFO: a full server hangs up during those writes, before we read why.
         connection.driver_info = connection.lib_name = connection.lib_version = None
         return connection

@@ -53,7 +53,7 @@ class Subscriber:
         if self._closed or started > self._needed_until or self._answering is None:
             self._disconnect()
             return None
-        connection = self._connection = self._connection or Connection(self._answering)
+        connection = self._connection = self._connection or Connection(self._answering, polls=True)
         try:
             if started >= self._next_subscribe:
                 # Subscribing again is the heartbeat: a dead connection looks like a quiet one.

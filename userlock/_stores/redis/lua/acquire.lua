@@ -31,14 +31,14 @@ if ticket == '0' then
 elseif place_ms ~= '0' then
   -- A waiter keeps its place behind a holder of the whole user, so the lock can pass to nobody.
   local value = redis.pcall('GET', key)
-  local expires, process = string.match(type(value) == 'string' and value or '',
+  local expires, client = string.match(type(value) == 'string' and value or '',
     '^userlock/1\nheld (%d+) %d+ %d+ (%x+%-)%x+ x {.*}\n$')
   local now = math.floor(now_us / 1000)
   if expires and expires + 0 >= now
       and redis.call('PEXPIRE', queue, place_ms) == 1
       and redis.call('ZADD', alive, 'XX', 'CH', string.format('%d', now + place_ms), entry) == 1 then
     redis.call('PEXPIRE', alive, place_ms)
-    local where = string.sub(entry, 1, #process) == process and 'here' or 'elsewhere'
+    local where = string.sub(entry, 1, #client) == client and 'here' or 'elsewhere'
     return {'queued', ticket, where, expires - now + 1, now_us}
   end
 end
@@ -98,9 +98,9 @@ end
 if not holders then return {outcome, digits(ticket), 'foreign', 0, now_us} end
 if changed then write_holders(holders) end
 
-local process, where, first_expiry = string.match(entry, '^[^-]+%-'), 'here', now + place_ms
+local client, where, first_expiry = string.match(entry, '^[^-]+%-'), 'here', now + place_ms
 for _, holder in ipairs(holders) do
-  if string.sub(holder.entry, 1, #process) ~= process then where = 'elsewhere' end
+  if string.sub(holder.entry, 1, #client) ~= client then where = 'elsewhere' end
   first_expiry = math.min(first_expiry, holder.expires)
 end
 return {outcome, digits(ticket), where, first_expiry - now + 1, now_us,

@@ -40,8 +40,8 @@ local function last_expiry(holders)
   return last
 end
 
--- Returns the wake-ups for `process`, if one is given, and publishes those for any other.
-local function write_holders(holders, process)
+-- Returns the wake-ups for `client`, if one is given, and publishes those for any other.
+local function write_holders(holders, client)
   local for_caller = {}
   if #holders == 0 then
     redis.call('DEL', key)
@@ -57,13 +57,13 @@ local function write_holders(holders, process)
   -- Wake-ups go out after the write, since a waiter may enter on its wake-up alone.
   for _, holder in ipairs(holders) do
     if holder.needs_wake_up then
-      local token, its_process = string.match(holder.entry, '^(([^%s-]+)%S*)')
+      local token, its_client = string.match(holder.entry, '^(([^%s-]+)%S*)')
       local wake_up = string.format('%s %s %d', token, holder.fence, holder.expires)
-      if its_process == process then
+      if its_client == client then
         for_caller[#for_caller + 1] = wake_up
       else
         -- pcall: an ACL without channels must not abort the script after its writes.
-        redis.pcall('PUBLISH', 'userlock:wake:' .. its_process, wake_up)
+        redis.pcall('PUBLISH', 'userlock:wake:' .. its_client, wake_up)
       end
     end
   end

@@ -1,5 +1,5 @@
 -- Gives up a lock, a reservation or a place, and hands over. Returns 1 if the grant was there, or
--- else 0. If waiters in the caller's process are next, it returns {that, their wake-ups}.
+-- else 0. If waiters in the caller's client are next, it returns {that, their wake-ups}.
 local key, queue, alive, last_fence, tombstone = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local entry = ARGV[1]
 local fence = ARGV[2]

@@ -1,0 +1,123 @@
+from contextlib import ExitStack
+from typing import NamedTuple
+from uuid import uuid4
+
+import pytest
+from sqlalchemy import text
+
+from tests.support.actors import Task
+from tests.support.banks import BANKS, Base, new_engine
+from tests.support.databases import MySql, Postgres
+from userlock import UserLock
+from userlock.integrations.sqlalchemy import Database
+
+# Django's default for MySQL is READ COMMITTED, and the server's own is REPEATABLE READ.
+SET_UPS = {
+    "postgresql": ("postgresql", None),
+    "postgresql-rr": ("postgresql", "REPEATABLE READ"),
+    "mysql-rc": ("mysql", "READ COMMITTED"),
+    "mysql-rr": ("mysql", "REPEATABLE READ"),
+    "sqlite": ("sqlite", None),
+}
+
+
+class Db(NamedTuple):
+    name: str
+    url: str
+    isolation: str | None
+    admin: object  # an engine that no lock knows
+
+    def sql(self, statement):
+        with self.admin.begin() as connection:
+            result = connection.execute(text(statement))
+            return [tuple(row) for row in result] if result.returns_rows else None
+
+
+def pytest_generate_tests(metafunc):
+    """`@pytest.mark.only(...)` narrows a test to some set-ups or one framework."""
+    only = {name for mark in metafunc.definition.iter_markers("only") for name in mark.args}
+    for fixture, names in (("set_up", SET_UPS), ("framework", BANKS)):
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, [name for name in names if name in only] or names)
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mysql():
+    with MySql() as server:
+        yield server
+
+
+@pytest.fixture
+def db(request, set_up, tmp_path):
+    """Empty tables, and two wallets without gold."""
+    kind, isolation = SET_UPS[set_up]
+    url = f"sqlite:///{tmp_path}/bank.db" if kind == "sqlite" else request.getfixturevalue(kind).url
+    db = Db(set_up, url, isolation, new_engine(url))
+    if kind == "sqlite":
+        db.sql("PRAGMA journal_mode = WAL")
+    for metadata in (Base.metadata, Database.metadata):
+        metadata.create_all(db.admin)
+        for table in metadata.tables:
+            db.sql(f"DELETE FROM {table}")
+    db.sql("INSERT INTO wallets VALUES (1024, 0), (2048, 0)")
+    yield db
+    db.sql("DROP TABLE IF EXISTS scratch")
+    db.admin.dispose()
+
+
+@pytest.fixture
+def open_bank(db, framework):
+    with ExitStack() as stack:
+
+        def open_bank(lock_url=None, url=db.url, **settings):
+            lock_url = lock_url or f"memory://{uuid4()}"
+            return stack.enter_context(BANKS[framework](url, db.isolation, lock_url, **settings))
+
+        yield open_bank
+
+
+@pytest.fixture
+def events():
+    return []
+
+
+@pytest.fixture
+def bank(open_bank, events):
+    return open_bank(on_event=events.append)
+
+
+@pytest.fixture
+def rival(db):
+    """Commits for a user from another thread, past a lock that keeps nobody out."""
+    engine = new_engine(db.url)
+    with UserLock(f"memory://{uuid4()}", region="KR", database=Database(engine)) as locks:
+
+        def commit(user, wallet, options):
+            with locks.hold(user, **options), engine.begin() as connection:
+                connection.execute(
+                    text(f"UPDATE wallets SET gold = gold + 100 WHERE id = {wallet}")
+                )
+
+        yield lambda user=1024, wallet=1024, **options: Task(commit, user, wallet, options).result()
+    engine.dispose()
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    """The first word of each statement that userlock itself sends."""
+    from userlock._database.driver import Driver
+
+    sent, execute = [], Driver._execute
+
+    def noted(self, statement, values):
+        sent.append(statement.split()[0])
+        return execute(self, statement, values)
+
+    monkeypatch.setattr(Driver, "_execute", noted)
+    return sent
