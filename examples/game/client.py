@@ -12,13 +12,13 @@ class Device:
         self._connection = socket.create_connection(("127.0.0.1", port))
         self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._stream = self._connection.makefile("rb")
-        self._region, self._token = region, ""
-        self._token = self.tap(login=Login(character_id=character_id))[0].token
+        self._region, self.token = region, ""
+        self.token = self.tap(login=Login(character_id=character_id))[0].token
 
     def tap(self, times=1, **command):
         """Send the same packet so many times, before any reply."""
         for _ in range(times):
-            wire.send(self._connection, Packet(region=self._region, token=self._token, **command))
+            wire.send(self._connection, Packet(region=self._region, token=self.token, **command))
         return [wire.receive(self._stream, Reply) for _ in range(times)]
 
 

@@ -1,34 +1,31 @@
-"""One SQLite file for each region. Their ids overlap, as auto-increment keys do."""
+"""A region's SQLite file, and the ORM sessions on it.
 
-import sqlite3
+SQLite waits for another writer without yielding, which stops every greenlet, that writer included.
+So no greenlet may yield between its first write and its commit.
+"""
 
 import gevent
+from models import Base, Character, Letter
+from sqlalchemy import create_engine, event
+from sqlalchemy.orm import Session, sessionmaker
 
-_SCHEMA = """
-CREATE TABLE characters (id INTEGER PRIMARY KEY, gold, latest_login);
-CREATE TABLE logins (token PRIMARY KEY, character_id);
-CREATE TABLE items (character_id, name);
-CREATE TABLE mail (id INTEGER PRIMARY KEY, character_id, gold);
-INSERT INTO characters (id, gold) VALUES (1, 100), (2, 100);
-INSERT INTO mail (character_id, gold) VALUES (1, 50), (2, 50);
-"""
 _LATENCY = 0.05
 
+# Without autoflush, nothing is written until commit(), which then runs to its end without yielding.
+new_session = sessionmaker(autoflush=False)
 
-class Database:
-    def __init__(self, path):
-        is_new = not path.exists()
-        self._connection = sqlite3.connect(path)
-        if is_new:
-            self._connection.executescript(_SCHEMA)
 
-    def read(self, query, *parameters):
-        rows = self._connection.execute(query, parameters).fetchall()
-        gevent.sleep(_LATENCY)  # a database across a network lets other greenlets run here
-        return rows
+@event.listens_for(new_session, "before_commit")
+def _simulate_latency(db):
+    """A database across a network lets other greenlets run between the reads and the writes."""
+    gevent.sleep(_LATENCY)
 
-    def write(self, *statements):
-        """Each is (query, *parameters), and all commit together."""
-        with self._connection:
-            for query, *parameters in statements:
-                self._connection.execute(query, parameters)
+
+def open_region(path):
+    """Gives the engine. A new file gets two characters."""
+    engine = create_engine(f"sqlite:///{path}")
+    Base.metadata.create_all(engine)
+    with Session(engine) as db, db.begin():
+        if db.get(Character, 1) is None:
+            db.add_all(Character(id=each, gold=100, mail=[Letter(gold=50)]) for each in (1, 2))
+    return engine

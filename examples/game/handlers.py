@@ -1,93 +1,81 @@
-"""The game's rules. They read, decide and write, and take no lock themselves."""
+"""The game's rules. They read, decide and write, and neither lock nor commit themselves."""
 
 import secrets
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from database import Database
 from game_pb2 import Buy, ClaimMail, Gift, Login, Reply, ShowProfile
+from models import Character, Item, Token
+from sqlalchemy import orm
 
 from userlock import locking, read_only
 
 PRICES = {"sword": 100, "potion": 10}
-SET_GOLD = "UPDATE characters SET gold = ? WHERE id = ?"
 
 
 @dataclass
 class Session:
     region: str
-    db: Database
+    db: orm.Session
     token: str
     character_id: int | None = None  # set by authentication
+
+    @property
+    def character(self):
+        return self.db.get(Character, self.character_id)
 
 
 session = ContextVar("session")
 
 
-def gold_of(character_id):
-    rows = session.get().db.read("SELECT gold FROM characters WHERE id = ?", character_id)
-    return rows[0][0] if rows else None
-
-
 def login(command):
     """A real game would check a credential here."""
-    if gold_of(command.character_id) is None:
+    db = session.get().db
+    character = db.get(Character, command.character_id)
+    if character is None:
         return Reply(error="no such character")
-    token = secrets.token_hex(16)
-    session.get().db.write(
-        ("INSERT INTO logins VALUES (?, ?)", token, command.character_id),
-        ("UPDATE characters SET latest_login = ? WHERE id = ?", token, command.character_id),
-    )
-    return Reply(token=token)
+    character.latest_token = secrets.token_hex(16)
+    db.add(Token(value=character.latest_token, character_id=character.id))
+    return Reply(token=character.latest_token)
 
 
 @read_only
 def show_profile(command):
-    me = session.get()
-    items = me.db.read("SELECT name FROM items WHERE character_id = ?", me.character_id)
-    return Reply(gold=gold_of(me.character_id), items=[name for (name,) in items])
+    me = session.get().character
+    return Reply(gold=me.gold, items=[item.name for item in me.items])
 
 
 def buy(command):
-    me = session.get()
+    me = session.get().character
     if command.item not in PRICES:
         return Reply(error="no such item")
-    left = gold_of(me.character_id) - PRICES[command.item]
-    if left < 0:
+    if me.gold < PRICES[command.item]:
         return Reply(error="not enough gold")
-    me.db.write(
-        (SET_GOLD, left, me.character_id),
-        ("INSERT INTO items VALUES (?, ?)", me.character_id, command.item),
-    )
-    return Reply(gold=left)
+    me.gold -= PRICES[command.item]
+    me.items.append(Item(name=command.item))
+    return Reply(gold=me.gold)
 
 
 def claim_mail(command):
-    me = session.get()
-    letters = me.db.read("SELECT id, gold FROM mail WHERE character_id = ?", me.character_id)
-    if not letters:
+    me = session.get().character
+    if not me.mail:
         return Reply(error="no mail")
-    total = gold_of(me.character_id) + sum(gold for _, gold in letters)
-    me.db.write(
-        (SET_GOLD, total, me.character_id),
-        *[("DELETE FROM mail WHERE id = ?", letter) for letter, _ in letters],
-    )
-    return Reply(gold=total)
+    me.gold += sum(letter.gold for letter in me.mail)
+    me.mail.clear()
+    return Reply(gold=me.gold)
 
 
 @locking(also=lambda command: [(session.get().region, command.recipient_id)])
 def gift(command):
-    me = session.get()
-    mine, theirs = gold_of(me.character_id), gold_of(command.recipient_id)
-    if theirs is None or command.recipient_id == me.character_id:
+    me = session.get().character
+    recipient = session.get().db.get(Character, command.recipient_id)
+    if recipient is None or recipient is me:
         return Reply(error="no such recipient")
-    if not 0 < command.gold <= mine:
+    if not 0 < command.gold <= me.gold:
         return Reply(error="not enough gold")
-    me.db.write(
-        (SET_GOLD, mine - command.gold, me.character_id),
-        (SET_GOLD, theirs + command.gold, command.recipient_id),
-    )
-    return Reply(gold=mine - command.gold)
+    me.gold -= command.gold
+    recipient.gold += command.gold
+    return Reply(gold=me.gold)
 
 
 HANDLERS = {Login: login, ShowProfile: show_profile, Buy: buy, ClaimMail: claim_mail, Gift: gift}

@@ -1,4 +1,4 @@
-"""A game server: every packet passes authentication, the login check and the lock."""
+"""A game server: every packet passes authentication, the login check, the lock and a commit."""
 
 from gevent import monkey
 
@@ -12,34 +12,48 @@ from functools import partial
 from pathlib import Path
 
 import wire
-from database import Database
+from database import new_session, open_region
 from game_pb2 import Login, Packet, Region, Reply
 from gevent.lock import Semaphore
 from gevent.pool import Pool
 from gevent.server import StreamServer
 from handlers import HANDLERS, Session, session
+from models import Token
 
-from userlock import UserLock
+from userlock import LockLost, UserLock
+from userlock.integrations.sqlalchemy import Database
 from userlock.pipeline import LockBehavior, Pipeline
+
+# A protobuf enum is an int. By its name, the key reads KR:1 and not 1:1.
+REGIONS = {Region.Value(name): name for name in ("KR", "US")}
 
 
 def authenticate(command, call_next):
     me = session.get()
     if not isinstance(command, Login):
-        rows = me.db.read("SELECT character_id FROM logins WHERE token = ?", me.token)
-        if not rows:
+        token = me.db.get(Token, me.token)
+        if token is None:
             return Reply(error="not logged in")
-        me.character_id = rows[0][0]
+        me.character_id = token.character_id
     return call_next(command)
 
 
 def check_login(command, call_next):
     """Before the lock, so that an old device's packets can't hold up the new one's."""
     me = session.get()
-    query = "SELECT 1 FROM characters WHERE id = ? AND latest_login = ?"
-    if me.character_id is not None and not me.db.read(query, me.character_id, me.token):
+    if me.character_id is not None and me.character.latest_token != me.token:
         return Reply(error="logged in elsewhere")
     return call_next(command)
+
+
+def commit(command, call_next):
+    """After the lock, so that the next holder reads what this one wrote."""
+    reply = call_next(command)
+    try:
+        session.get().db.commit()
+    except LockLost:  # the lock has failed, and another request committed first
+        return Reply(error="try again")
+    return reply
 
 
 def user_of(command):
@@ -47,36 +61,44 @@ def user_of(command):
     return None if me.character_id is None else (me.region, me.character_id)
 
 
+def build_locks(url, engines):
+    """With a database, a commit that would lose an update is refused, even if the lock fails."""
+    database = Database(lambda user: engines[user.region])
+    for engine in engines.values():
+        database.create_tables(engine)
+    return UserLock(url, database=database)
+
+
 def build_pipeline(locks):
     behaviors = [authenticate, check_login]
     if locks is not None:
         refuse = lambda command, error: Reply(error="try again")  # noqa: E731
         behaviors.append(LockBehavior(locks, user=user_of, on_refusal=refuse))
-    pipeline = Pipeline(behaviors)
+    pipeline = Pipeline([*behaviors, commit])
     for kind, handler in HANDLERS.items():
         pipeline.handler(kind)(handler)
     return pipeline
 
 
-def answer(pipeline, databases, packet):
-    name = packet.WhichOneof("command")
-    if name is None or packet.region not in databases:
+def answer(pipeline, engines, packet):
+    name, region = packet.WhichOneof("command"), REGIONS.get(packet.region)
+    if name is None or region is None:
         return Reply(error="bad packet")
-    # A protobuf enum is an int. By its name, the key reads KR:1 and not 1:1.
-    session.set(Session(Region.Name(packet.region), databases[packet.region], packet.token))
     try:
-        return pipeline.send(getattr(packet, name))
+        with new_session(bind=engines[region]) as db:
+            session.set(Session(region, db, packet.token))
+            return pipeline.send(getattr(packet, name))
     except Exception:
         logging.exception("%s failed", name)
         return Reply(error="internal error")
 
 
-def serve(pipeline, databases, connection, address):
+def serve(pipeline, engines, connection, address):
     """Each packet gets a greenlet, so two taps really run at once."""
     writing, greenlets = Semaphore(), Pool(32)
 
     def reply_to(packet):
-        reply = answer(pipeline, databases, packet)
+        reply = answer(pipeline, engines, packet)
         with writing:
             wire.send(connection, reply)
 
@@ -97,9 +119,10 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.data or Path(scratch)
-        databases = {Region.Value(name): Database(folder / f"{name}.db") for name in ("KR", "US")}
-        pipeline = build_pipeline(None if arguments.no_lock else UserLock(arguments.url))
-        server = StreamServer(("127.0.0.1", arguments.port), partial(serve, pipeline, databases))
+        engines = {name: open_region(folder / f"{name}.db") for name in REGIONS.values()}
+        locks = None if arguments.no_lock else build_locks(arguments.url, engines)
+        pipeline = build_pipeline(locks)
+        server = StreamServer(("127.0.0.1", arguments.port), partial(serve, pipeline, engines))
         server.start()
         print("Listening on port", server.server_port, flush=True)
         server.serve_forever()
