@@ -21,8 +21,8 @@ test: $(VENV)/bin/tox
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/bin/userlock: setup.cfg | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable .
+$(VENV)/bin/userlock: setup.cfg Makefile | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable '.[sqlalchemy]'
 	@touch $@
 
 $(VENV)/bin/tox: | $(VENV)/bin/pip

@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 from tests.support.command import USERLOCK
 
@@ -12,32 +13,67 @@ def demo(*arguments, path):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
 
 
-def assert_only_the_lock_balances_the_books(result, *, processes):
-    assert (result.returncode, result.stderr) == (0, "")
-    without, locked = re.findall(r"gold spent: (\d+), items granted: (\d+)", result.stdout)
+def demo_after(script, *, path):
+    """Runs the demo on memory://, in a Python that has run `script` first."""
+    main = "import sys; from userlock._cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", f"{script}\n{main}", "demo"]
+    environment = {**os.environ, "PATH": str(path)}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+
+
+def books_in(scene):
+    return re.findall(r"gold spent: (\d+), items granted: (\d+)", scene)
+
+
+def assert_only_the_lock_balances_the_books(scene, *, processes):
+    without, locked = books_in(scene)
     assert int(without[1]) * 100 > int(without[0])
     assert locked == ("300", "3")
-    assert len(set(re.findall(r"pid (\d+)", result.stdout))) == processes
-    assert re.search(r"\| *\.+#+ *\| refused", result.stdout)
+    assert len(set(re.findall(r"pid (\d+)", scene))) == processes
+    assert re.search(r"\| *\.+#+ *\| refused", scene)
+
+
+def assert_every_scene_plays(result, *, processes):
+    assert (result.returncode, result.stderr) == (0, "")
+    _, double_tap, paused_holder = re.split(r"\nScene \d", result.stdout)
+    assert_only_the_lock_balances_the_books(double_tap, processes=processes)
+    assert books_in(paused_holder) == [("100", "2"), ("100", "1")]
+    assert paused_holder.count("LockLost") == 1
+    assert ("SIGSTOP" if processes > 1 else "max_hold") in paused_holder
 
 
 def test_with_a_throwaway_server(tmp_path):
     program = shutil.which(os.environ.get("REDIS_SERVER", "redis-server"))
     (tmp_path / "redis-server").symlink_to(program)
     result = demo(path=tmp_path)
-    assert_only_the_lock_balances_the_books(result, processes=2)
+    assert_every_scene_plays(result, processes=2)
     assert "throwaway redis-server" in result.stdout
 
 
 def test_with_a_url(server, tmp_path):
-    assert_only_the_lock_balances_the_books(demo("--url", server.url, path=tmp_path), processes=2)
+    assert_every_scene_plays(demo("--url", server.url, path=tmp_path), processes=2)
     assert {key.split(b":")[0] for key in server.client.scan_iter()} == {b"{UserLockDemo"}
 
 
 def test_without_a_server(tmp_path):
     result = demo(path=tmp_path)
-    assert_only_the_lock_balances_the_books(result, processes=1)
+    assert_every_scene_plays(result, processes=1)
     assert "memory://" in result.stdout
+
+
+def test_without_sqlalchemy_one_line_replaces_the_second_scene(tmp_path):
+    result = demo_after("import sys; sys.modules['sqlalchemy'] = None", path=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert_only_the_lock_balances_the_books(result.stdout, processes=1)
+    (hint,) = [line for line in result.stdout.splitlines() if "Scene 2" in line]
+    assert "userlock[sqlalchemy]" in hint
+
+
+def test_it_fails_if_checked_commits_let_a_double_spend_through(tmp_path):
+    script = "from userlock.adapter import Transaction; Transaction.before_commit = lambda *_: None"
+    result = demo_after(script, path=tmp_path)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert books_in(result.stdout)[-1] == ("100", "2")
 
 
 def test_a_server_that_is_down_gives_one_line(own_server, tmp_path):

@@ -5,12 +5,26 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 PLAYERS = (1024, 1025, 1026)
 STARTING_GOLD = 100
 SWORD_PRICE = 100
 PAYMENT_SECONDS = 0.2
+
+
+class Books(NamedTuple):
+    spent: int
+    swords: int
+
+    @property
+    def balance(self) -> bool:
+        return self.spent == self.swords * SWORD_PRICE
+
+    def __str__(self) -> str:
+        unpaid = self.swords - self.spent // SWORD_PRICE
+        verdict = "the books balance" if self.balance else f"DOUBLE SPEND, {unpaid} not paid for"
+        return f"gold spent: {self.spent}, items granted: {self.swords} -> {verdict}"
 
 
 @dataclass(frozen=True)
@@ -34,10 +48,8 @@ class Shop:
         )
         return True
 
-    def totals(self) -> tuple[int, int]:
-        """The gold spent and the swords granted."""
-        spent, swords = self._run("SELECT sum(? - gold), sum(swords) FROM players", STARTING_GOLD)
-        return spent, swords
+    def books(self) -> Books:
+        return Books(*self._run("SELECT sum(? - gold), sum(swords) FROM players", STARTING_GOLD))
 
     def _run(self, statement: str, *values: int) -> Any:
         with closing(sqlite3.connect(self.database, isolation_level=None)) as database:
