@@ -1,9 +1,11 @@
 """Which engine has a user's data, and the upkeep of its tables."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import ClassVar
 
 from sqlalchemy import Engine, MetaData
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from userlock import LockUsageError, User
@@ -30,7 +32,12 @@ class Database(BaseDatabase):
 
     def create_tables(self, engine: Engine | None = None) -> None:
         """Create the tables unless they exist. With several engines, call it for each."""
-        self.metadata.create_all(self._or_the_only(engine))
+        engine = self._or_the_only(engine)
+        # Another process may create a table between the look for it and the CREATE.
+        for _ in self.metadata.tables:
+            with suppress(DBAPIError):
+                return self.metadata.create_all(engine)
+        return self.metadata.create_all(engine)
 
     def prune(self, engine: Engine | None = None) -> int:
         """Delete expired receipts, and versions that were not written for seven days.

@@ -75,7 +75,7 @@ def checked_commits(server):
                 for workload in (one_caller, one_hot_user):
                     server.client.flushall()
                     samples[way, workload].append(workload(way, server.url, url))
-        yield f"| | One caller: µs a request | One hot user: µs a request | Connections of {WAITERS} waiters |"
+        yield f"| | One caller: µs | One hot user: µs | Connections of {WAITERS} waiters |"
         yield "|---|---|---|---|"
         for way in WAYS:
             cells = []

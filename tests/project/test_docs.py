@@ -21,12 +21,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.needs_scopes
 def test_examples(page, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example"}
+    names, built = {"__name__": "example"}, []
     try:
         for example in examples_in(page, url):
             exec(compile(example, page.name, "exec"), names)
+            built += names.values()
     finally:
-        for value in names.values():
+        for value in [*built, *names.values()]:
             if isinstance(value, UserLock):
                 value.close()
 

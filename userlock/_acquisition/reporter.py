@@ -12,7 +12,7 @@ from .._log import log, log_sparingly
 from .._runtime.blocking import may_block
 from .._runtime.clock import now
 from .._runtime.worker import Worker, wait_until
-from .acquisition import Acquisition
+from .acquisition import Acquisition, Loss
 from .states import RUNNING
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Reporter:
         if acquisition.is_inherited or not acquisition.unreported.pop(EventKind.LOST, False):
             return
         loss, where = acquisition.loss(), ""
-        if acquisition.state in RUNNING:
+        if acquisition.state in RUNNING and loss is not Loss.CONFLICT:
             where = f". It runs on unprotected, and stands at:\n{_stack_of(acquisition.taker)}"
         about = (acquisition.options.label, acquisition.request.key, loss and loss.value, where)
         log.error("%r lost its lock on %r: %s%s", *about)

@@ -1,5 +1,6 @@
 """Checked commits: follows one SQL transaction, and refuses its commit after a rival's."""
 
+import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -54,11 +55,14 @@ class Transaction:
         The caller must then refuse it, or run it in a transaction.
         """
         kind = kind_of(statement)
+        if kind is Kind.SETTING and self._dialect == "sqlite":
+            kind = self._kind_on_sqlite(connection, statement)
         is_mysql = self._dialect in ("mysql", "mariadb")
         if kind is Kind.COMMIT or (is_mysql and kind in (Kind.SCHEMA, Kind.BEGIN)):
             self.before_commit(connection)
         if kind in (Kind.COMMIT, Kind.ROLLBACK):
-            self._start_afresh()
+            # The library's own transaction may go on, and a late flush must still be checked.
+            self._kinds, self._outermost_savepoint = set(), ""
             return False
 
         blocks = self._blocks_of_caller()
@@ -130,7 +134,19 @@ class Transaction:
             self._blocks |= {each: each.note_read(rows) for each in unread}
         self._blocks |= {each: True for each in new if each not in unread}
 
+    def _kind_on_sqlite(self, connection: Any, statement: str) -> Kind:
+        """There a SAVEPOINT outside a transaction begins one, and its RELEASE commits."""
+        words = re.findall(r"\w+", statement.upper())
+        if words[0] == "SAVEPOINT" and not connection.in_transaction:
+            if self._is_autocommit(connection):
+                self._start_afresh()
+            self._outermost_savepoint = words[-1]
+        elif words[0] == "RELEASE" and words[-1] == self._outermost_savepoint:
+            return Kind.COMMIT
+        return Kind.SETTING
+
     def _start_afresh(self) -> None:
+        self._outermost_savepoint = ""
         self.is_unchecked = _is_unchecked.get()
         """Whether it began inside `unchecked()`."""
         self._kinds: set[Kind] = set()  # of the statements that it has run
@@ -142,8 +158,8 @@ class Transaction:
         return [*{each: None for each in every if each and each.source == self._source}]
 
     def _is_autocommit(self, connection: Any) -> bool:
-        """A BEGIN that is sent as text suspends the driver's autocommit."""
-        if Kind.BEGIN in self._kinds or self._dialect not in DIALECTS:
+        """A transaction that is begun by its text suspends the driver's autocommit."""
+        if Kind.BEGIN in self._kinds or self._outermost_savepoint or self._dialect not in DIALECTS:
             return False
         return self._driver(connection).is_autocommit()
 

@@ -210,6 +210,18 @@ def test_savepoints(bank, rival):
     assert bank.gold() == 1
 
 
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_savepoint_that_comes_before_any_write(bank, rival, has_rival):
+    """With sqlite3's defaults, releasing it commits."""
+    with bank.locks.hold(1024):
+        bank.gold()
+        if has_rival:
+            rival()
+        with refused_if(has_rival), bank.transaction() as t, t.savepoint():
+            t.sql("UPDATE wallets SET gold = 1 WHERE id = 1024")
+    assert bank.gold() == (100 if has_rival else 1)
+
+
 def test_unchecked_records_a_refund_after_a_refusal(bank, rival, statements):
     with bank.locks.hold(1024):
         bank.gold()

@@ -118,6 +118,15 @@ def test_each_region_has_its_own_database(db, framework, rival, tmp_path, connec
         engine.dispose()
 
 
+@pytest.mark.only("postgresql", "mysql-rr", "sqlite")
+def test_several_workers_may_create_the_tables_at_once(bank):
+    for _ in range(3):
+        Database.metadata.drop_all(bank.engine)
+        for task in [Task(bank.database.create_tables) for _ in range(4)]:
+            task.result()
+    assert bank.prune() == 0
+
+
 def test_wrong_arguments():
     engine = create_engine("sqlite://")
     with pytest.raises(LockUsageError, match="needs an Engine"):
