@@ -1,4 +1,4 @@
-"""How every HTTP adapter says "try again": a problem document as in RFC 9457."""
+"""How every HTTP adapter answers in a view's place: a problem document as in RFC 9457."""
 
 import json
 from http import HTTPStatus
@@ -23,12 +23,16 @@ def problem_for(refusal: Refusal) -> Problem:
     else:
         status, seconds = HTTPStatus.SERVICE_UNAVAILABLE, 2
         detail = "The service is unavailable for now. This request did not run; try again."
+    return problem(status, detail, {"Retry-After": str(seconds)})
+
+
+def problem(status: HTTPStatus, detail: str, more_headers: dict[str, str] | None = None) -> Problem:
     members = {"type": "about:blank", "title": status.phrase, "status": status, "detail": detail}
     body = json.dumps(members).encode()
     headers = {
         "Content-Type": "application/problem+json",
         "Content-Length": str(len(body)),
         "Cache-Control": "no-store",
-        "Retry-After": str(seconds),
+        **(more_headers or {}),
     }
     return Problem(status, headers, body)

@@ -79,7 +79,7 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
                     continue
                 outer = _running.set((*_running.get(), self))
                 try:
-                    return call(*args, **kwargs)
+                    return turn.call(partial(call, *args, **kwargs))
                 finally:
                     _running.reset(outer)
 

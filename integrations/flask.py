@@ -1,5 +1,6 @@
 """The lock around every view of a Flask application or blueprint."""
 
+import io
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ import flask
 from flask.typing import ResponseReturnValue
 from flask.views import MethodView
 
-from userlock import LockUsageError, UserLike, UserLock, read_only
-from userlock.adapter import Rule, Turn
+from userlock import LockUsageError, Once, UserLike, UserLock, read_only
+from userlock.adapter import Rule, Run, Turn
 
-from ._checks import check_arguments
+from . import _idempotency
+from ._checks import check_arguments, check_once
+from ._fingerprint import Fingerprint
 from ._http import Refusal, problem_for
+from ._idempotency import Answer
 
 __all__ = ["FlaskUserLock", "audit"]
 
@@ -26,7 +30,8 @@ class FlaskUserLock:
     """Takes the lock of `user()` after every `before_request` hook, just before the view.
 
     `on_locked()` then drops what those hooks loaded, as `db.session.rollback` does.
-    `on_refusal(error)` may give a response in place of the 429 or 503.
+    `on_refusal(error)` may give a response in place of the 429 or 503. With `once`, a request that
+    repeats an `Idempotency-Key` gets the first one's response.
     """
 
     def __init__(
@@ -36,8 +41,10 @@ class FlaskUserLock:
         user: Callable[[], UserLike | None],
         on_locked: Callable[[], object] | None = None,
         on_refusal: Callable[[Refusal], ResponseReturnValue | None] | None = None,
+        once: Once | bool = False,
     ) -> None:
         check_arguments(locks, user, on_locked=on_locked, on_refusal=on_refusal)
+        self._once = check_once(locks, once)
         self._locks = locks
         self._user = user
         self._on_locked = on_locked
@@ -93,6 +100,8 @@ def audit(app: flask.Flask) -> list[tuple[str, str]]:
 class _Exchange:
     turn: Turn
     body_needs_lock: bool = True
+    run: Run | None = None
+    answer: Answer | None = None  # for that run to keep
 
 
 class _ChokePoint:
@@ -115,6 +124,9 @@ class _ChokePoint:
         with Turn() as turn:
             exchange = environ[_NAME] = _Exchange(turn)
             body = self._serve(environ, start)
+            # Only now, since a teardown may commit, and frees the view's connection.
+            if exchange.run is not None and not exchange.run.is_replay:
+                _idempotency.keep(exchange.run, exchange.answer)
             return turn.cover(body) if exchange.body_needs_lock else body
 
     def _dispatch_locked(self, *context: object) -> ResponseReturnValue:
@@ -126,8 +138,30 @@ class _ChokePoint:
         rule = _rule_for(self._app, route.endpoint, request.method)
         exchange = request.environ.get(_NAME)  # None in a test_request_context()
         with Turn() if exchange is None else nullcontext(exchange.turn) as turn:
-            refusal = lock._take(turn, rule)
-            return self._dispatch(*context) if refusal is None else refusal
+            if (refusal := lock._take(turn, rule)) is not None:
+                return refusal
+            run, answer = _idempotency.start(turn, lock._once, request.environ, _add_body)
+            if exchange is not None:
+                exchange.run = run
+            if answer is not None:
+                return self._app.response_class(answer.body, answer.status, answer.headers)
+            if run is not None and run.recover is not None:
+                recovered: ResponseReturnValue = run.recover(**request.view_args or {})
+                return recovered
+            return self._dispatch(*context)
+
+
+def _add_body(fingerprint: Fingerprint) -> None:
+    request = flask.request
+    if (cached := vars(request).get("_cached_data")) is not None:
+        fingerprint.add_body(io.BytesIO(cached).read).close()
+    elif "form" in vars(request) and (request.form or request.files):
+        files = request.files.items(multi=True)
+        fingerprint.add_form(
+            request.form.lists(), [(n, f.filename or "", f.stream) for n, f in files]
+        )
+    else:
+        request.stream = fingerprint.add_body(request.stream.read)
 
 
 def _note_response(_: flask.Flask, response: flask.Response) -> None:
@@ -137,6 +171,14 @@ def _note_response(_: flask.Flask, response: flask.Response) -> None:
         if is_locked and response.status_code >= 400 and not response.direct_passthrough:
             response.make_sequence()  # the page of an abort() only looks like a stream
         exchange.body_needs_lock = is_locked and (response.is_streamed or has_callbacks)
+        if exchange.run is not None and exchange.run.is_replay:
+            # after_request has had its say in the first answer, and may have set a cookie now.
+            response.status, headers, body = exchange.run.answer
+            response.set_data(body)
+            response.headers.clear()
+            response.headers.extend(headers)
+        elif exchange.run is not None and not response.is_streamed:
+            exchange.answer = Answer(response.status, [*response.headers], response.get_data())
 
 
 def _lock_for(app: flask.Flask, endpoint: str) -> FlaskUserLock | None:

@@ -10,10 +10,11 @@ from typing import Any
 
 import grpc
 
-from userlock import LockBusy, LockUsageError, UserLike, UserLock, UserLockError
+from userlock import LockBusy, LockUsageError, Once, UserLike, UserLock, UserLockError
 from userlock.adapter import Rule, Turn
 
-from ._checks import check_arguments
+from ._checks import check_arguments, check_once
+from ._grpc_once import call_once, serializer_for
 from ._http import Refusal
 
 __all__ = ["UserLockInterceptor"]
@@ -32,7 +33,8 @@ _SHAPES = {
 class UserLockInterceptor(grpc.ServerInterceptor):
     """Holds the lock of `user(request, context)` until the last response. List it last.
 
-    `on_refusal(request, context, error)` may abort the call with a status of your own.
+    `on_refusal(request, context, error)` may abort the call with a status of your own. With
+    `once`, a call that repeats the metadata `idempotency-key` gets the first one's reply.
     """
 
     def __init__(
@@ -41,8 +43,10 @@ class UserLockInterceptor(grpc.ServerInterceptor):
         *,
         user: Callable[[Any, grpc.ServicerContext], UserLike | None],
         on_refusal: Callable[[Any, grpc.ServicerContext, Refusal], object] | None = None,
+        once: Once | bool = False,
     ) -> None:
         check_arguments(locks, user, on_refusal=on_refusal)
+        self._once = check_once(locks, once)
         self._locks = locks
         self._user = user
         self._on_refusal = on_refusal
@@ -67,15 +71,15 @@ class UserLockInterceptor(grpc.ServerInterceptor):
                 self._take(turn, rule, request, context)
                 if callback and turn.leases:
                     raise LockUsageError("a non-blocking method would outlive its lock")
-                result = method(
-                    iter(request) if handler.request_streaming else request, context, *callback
-                )
+                messages = iter(request) if handler.request_streaming else request
+                name, arguments = handler_call_details.method, (messages, context, *callback)
+                result = call_once(turn, self._once, name, handler, method, arguments)
                 if handler.response_streaming and not callback:
                     return turn.cover(_stream(result, context))
                 return result
 
         return getattr(grpc, f"{shape}_rpc_method_handler")(
-            locked, handler.request_deserializer, handler.response_serializer
+            locked, handler.request_deserializer, serializer_for(handler)
         )
 
     def _take(self, turn: Turn, rule: Rule, request: Any, context: grpc.ServicerContext) -> None:

@@ -6,6 +6,8 @@ from ._api.lease import Lease
 from ._api.lock import UserLock
 from ._api.markers import locking, read_only
 from ._errors import (
+    AnswerLost,
+    KeyReused,
     LockBusy,
     LockLost,
     LockTimeout,
@@ -16,6 +18,7 @@ from ._errors import (
     WouldDeadlock,
 )
 from ._events import Event, EventKind
+from ._once import Once
 from ._outage import Decision, Outage
 from ._stores import Quorum
 from ._user import User, UserLike
@@ -24,15 +27,18 @@ from ._user import User, UserLike
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
+    "AnswerLost",
     "Decision",
     "Event",
     "EventKind",
+    "KeyReused",
     "Lease",
     "LockBusy",
     "LockLost",
     "LockTimeout",
     "LockUnavailable",
     "LockUsageError",
+    "Once",
     "Outage",
     "QueueFull",
     "Quorum",

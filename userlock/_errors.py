@@ -57,3 +57,15 @@ class LockLost(UserLockError):
 
 class LockUsageError(UserLockError):
     """The program or its set-up is wrong, and retrying won't help."""
+
+
+class BadKey(LockUsageError):
+    """The request's key is malformed, or a required one is missing. The handler did not run."""
+
+
+class AnswerLost(UserLockError):
+    """A request with this key has committed, but left no answer. The handler did not run again."""
+
+
+class KeyReused(UserLockError):
+    """This key was used for a request with another payload. The handler did not run."""

@@ -19,6 +19,7 @@ class EventKind(StrEnum):
     FAILED_OPEN = "failed_open"
     ANONYMOUS = "anonymous"
     READ_ONLY = "read_only"
+    REPLAYED = "replayed"
     BREAKER_OPENED = "breaker_opened"
     BREAKER_CLOSED = "breaker_closed"
 

@@ -10,13 +10,14 @@ from ._api.lease import Lease
 from ._api.lock import UserLock
 from ._api.ownership import PortableHoldings, owned, with_holdings
 from ._api.rule import Rule
+from ._api.run import Run, Transport, call_once, start_run
 from ._api.transaction import Transaction
 from ._database.base import BaseDatabase
-from ._errors import LockBusy, LockUnavailable
+from ._errors import BadKey, LockBusy, LockUnavailable
 from ._runtime.watched_exit import WatchedExit
 from ._user import UserLike
 
-__all__ = ["BaseDatabase", "Rule", "Transaction", "Turn"]
+__all__ = ["BadKey", "BaseDatabase", "Rule", "Run", "Transaction", "Transport", "Turn"]
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class Turn:
         """One for each user taken. Empty for an anonymous or read-only request."""
         self.refused = False
         """Whether `take` has answered through its `on_refusal`."""
+        self._request: tuple[Any, ...] | None = None  # what the last `take` has locked
         self._holdings = PortableHoldings()
         self._holdings.resume()
 
@@ -64,15 +66,36 @@ class Turn:
             if block is not None:
                 # Inside another block, the caller's open transaction is that block's work.
                 if locks._database is not None and block._users and not owned():
-                    locks._database.drop_stale()
+                    locks._database.drop_stale(block._users.values())
                 self._blocks.append(block)  # first, so that no interrupt can come between the two
                 self.leases += tuple([each for each in block.__enter__().values() if each.user])
+                self._request = (locks._database, block.leases_in_order(), rule, args, kwargs or {})
         except (LockBusy, LockUnavailable) as refusal:
             if on_refusal is None:
                 raise
             self.refused = True
             return on_refusal(refusal)
         return None
+
+    def call(self, handler: Callable[[], T]) -> T:
+        """After `take`, call the handler, unless its `once=` finds that this request is a repeat.
+
+        Then it returns the first request's result, or raises `AnswerLost` or `KeyReused`.
+        """
+        if self._request is None:
+            return handler()
+        result: T = call_once(start_run(*self._request), handler, *self._request[3:])
+        return result
+
+    def start_run(self, transport: Transport) -> Run | None:
+        """In place of `call`, for a protocol that has keys of its own, or whose answer comes later.
+
+        None for an ordinary request. It may raise `BadKey`, `AnswerLost` or `KeyReused`.
+        """
+        if self._request is None:
+            return None
+        database, leases, rule, args, kwargs = self._request
+        return start_run(database, leases, rule, args, kwargs, transport)
 
     def cover(self, body: Iterable[T]) -> Generator[T, Any, Any]:
         """Pass the turn on to `body`, until that is finished, closed or dropped.
@@ -105,7 +128,7 @@ class Turn:
 
     def end(self) -> None:
         """Release the lock. Safe to repeat, and from any thread."""
-        self._ended = True
+        self._ended, self._request = True, None
         self._holdings.end()
         for block in self._blocks:
             block.__exit__(None, None, None)

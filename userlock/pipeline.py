@@ -122,7 +122,7 @@ class LockBehavior:
             answer = turn.take(self._locks, rule, user, (command,), on_refusal=refuse)
             if turn.refused:
                 return answer
-            result = call_next(command)
+            result = turn.call(partial(call_next, command))
             if isinstance(result, CoroutineType | AsyncGeneratorType):
                 if inspect.iscoroutine(result):
                     result.close()

@@ -1,12 +1,17 @@
 """`USERLOCK["DATABASE"]`: which alias has a user's data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from django.apps import apps
 from django.conf import settings
+from django.db import connections
 
 from userlock import Lease, LockUsageError, User
-from userlock.adapter import BaseDatabase
+from userlock.adapter import BaseDatabase, Transaction
+
+from ._hooks import transaction_on
 
 TABLES = "userlock.integrations.django.tables"
 
@@ -23,6 +28,14 @@ class Database(BaseDatabase):
 
     def source_of(self, user: User) -> str:
         return _known(self._alias(user)) if callable(self._alias) else self._alias
+
+    @contextmanager
+    def borrow(self, user: User, *, to_write: bool) -> Iterator[tuple[Transaction, Any, bool]]:
+        connection = connections[self.source_of(user)]
+        connection.validate_no_broken_transaction()
+        # By way of a cursor, which also reconnects if Django's health check finds that needed.
+        with connection.cursor(), connection.wrap_database_errors:
+            yield transaction_on(connection), connection.connection, not connection.autocommit
 
     def checks(self, alias: str, leases: Iterable[Lease]) -> bool:
         return any(lease.user and self.source_of(lease.user) == alias for lease in leases)

@@ -21,6 +21,7 @@ from userlock import LockLost
 from userlock.adapter import Turn
 
 from .._http import Refusal, problem_for
+from . import _once
 from ._freshness import reload_user_and_session
 from ._lost_leases import no_commit_once_lost
 from ._settings import configuration
@@ -61,6 +62,7 @@ class UserLockMiddleware:
             _end_on_close(request, turn)
             with ExitStack() as vars(request)[_CLEAN_UP]:
                 response = self._get_response(request)
+            _once.keep(request, response)
             _outgoing.set(weakref.WeakMethod(_ending_if_unclosed(request, response, turn)))
             _report_if_missed(request)
         except BaseException:
@@ -97,7 +99,12 @@ class UserLockMiddleware:
             reload_user_and_session(request)
             if on_locked := configuration().on_locked:
                 on_locked(request)
-        return None
+        try:
+            return _once.start(request, turn, view, args, kwargs)
+        except Exception as error:  # as from a `once=` that reads malformed JSON
+            if (answer := answer_to(error)) is None:
+                raise
+            return answer
 
 
 def _end_on_close(request: HttpRequest, turn: Turn) -> None:

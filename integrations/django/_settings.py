@@ -11,16 +11,17 @@ from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
-from userlock import LockUsageError, UserLike, UserLock
+from userlock import LockUsageError, Once, UserLike, UserLock
 
-from .._checks import check_arguments
+from .._checks import check_arguments, check_once
 from .._http import Refusal
 from ._database import Database
 
 _OF_THE_LOCK = [name.upper() for name in inspect.signature(UserLock).parameters if name != "redis"]
-_KEYS = ["URL", "USER", "ON_LOCKED", "ON_REFUSAL", *_OF_THE_LOCK]
+_KEYS = ["URL", "USER", "ONCE", "ON_LOCKED", "ON_REFUSAL", *_OF_THE_LOCK]
 _IMPORTABLE = (
     "USER",
+    "ONCE",
     "ON_LOCKED",
     "ON_REFUSAL",
     "IDENTIFY",
@@ -36,6 +37,7 @@ class Configuration(NamedTuple):
     on_refusal: Callable[[HttpRequest, Refusal], HttpResponseBase | None] | None
     on_locked: Callable[[HttpRequest], object] | None
     database: Database | None
+    once: Once | None
 
 
 _built: dict[str, Configuration] = {}
@@ -82,9 +84,10 @@ def _build(given: object) -> Configuration:
     if not (isinstance(alias, str) and alias in settings.DATABASES):
         alias = _imported(alias)
     database = None if alias is None else Database(alias)
+    once = values.pop("once", False)
     locks = UserLock(values.pop("url"), database=database, **values)
     check_arguments(locks, user, on_refusal=on_refusal, on_locked=on_locked)
-    return Configuration(locks, user, on_refusal, on_locked, database)
+    return Configuration(locks, user, on_refusal, on_locked, database, check_once(locks, once))
 
 
 def _imported(value: Any) -> Any:

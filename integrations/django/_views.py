@@ -67,13 +67,9 @@ def authenticated(request: HttpRequest, view: View, args: Any, kwargs: Any) -> A
     REST framework authenticates inside the view, and so inside the transaction. That is too late
     for the lock, so this asks the view's authenticators ahead of it.
     """
-    views = sys.modules.get("rest_framework.views")
-    view_class = getattr(view, "cls", None)
-    if not (views and inspect.isclass(view_class) and issubclass(view_class, views.APIView)):
+    if (instance := _new_api_view(view)) is None:
         return request
-
-    instance: Any = view_class(**vars(view).get("initkwargs", {}))
-    instance.action_map = getattr(view, "actions", {})
+    views = sys.modules["rest_framework.views"]
     instance.request, instance.args, instance.kwargs = request, args, kwargs
     instance.request = api_request = instance.initialize_request(request, *args, **kwargs)
     _keep_body_for_the_view(api_request, request)
@@ -90,6 +86,21 @@ def authenticated(request: HttpRequest, view: View, args: Any, kwargs: Any) -> A
     return api_request
 
 
+def with_handler(view: View, method: str, handler: View) -> View:
+    """A view that calls `handler` in place of its own, with the request as that would get it."""
+
+    def replaced(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        if (instance := _new_api_view(view)) is None:
+            return handler(request, *args, **kwargs)
+        # REST framework must still check permissions, and choose a renderer for the response.
+        setattr(instance, method.lower(), handler)
+        instance.setup(request, *args, **kwargs)
+        return instance.dispatch(request, *args, **kwargs)
+
+    vars(replaced)["_non_atomic_requests"] = getattr(view, "_non_atomic_requests", set())
+    return replaced
+
+
 def answer_to(error: Exception) -> HttpResponseBase | None:
     """REST framework's status for its own error, such as `also=` meeting malformed JSON."""
     views = sys.modules.get("rest_framework.views")
@@ -97,6 +108,16 @@ def answer_to(error: Exception) -> HttpResponseBase | None:
         return None
     detail = error.detail if isinstance(error.detail, list | dict) else {"detail": error.detail}
     return JsonResponse(detail, status=error.status_code, safe=False)
+
+
+def _new_api_view(view: View) -> Any:
+    """An instance of its class if it is a REST framework view, or else None."""
+    views, view_class = sys.modules.get("rest_framework.views"), getattr(view, "cls", None)
+    if not (views and inspect.isclass(view_class) and issubclass(view_class, views.APIView)):
+        return None
+    instance: Any = view_class(**vars(view).get("initkwargs", {}))
+    instance.action_map = getattr(view, "actions", {})
+    return instance
 
 
 def _keep_body_for_the_view(api_request: Any, request: HttpRequest) -> None:

@@ -1,17 +1,18 @@
 """Which engine has a user's data, and the upkeep of its tables."""
 
-from collections.abc import Callable, Hashable
-from contextlib import suppress
-from typing import ClassVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
 
 from sqlalchemy import Engine, MetaData
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import scoped_session, sessionmaker
+from sqlalchemy.schema import CreateTable
 
 from userlock import LockUsageError, User
-from userlock.adapter import BaseDatabase
+from userlock.adapter import BaseDatabase, Transaction
 
-from . import _hooks, _sessions, _tables
+from . import _hooks, _in_use, _sessions, _tables
 
 
 class Database(BaseDatabase):
@@ -33,11 +34,12 @@ class Database(BaseDatabase):
     def create_tables(self, engine: Engine | None = None) -> None:
         """Create the tables unless they exist. With several engines, call it for each."""
         engine = self._or_the_only(engine)
-        # Another process may create a table between the look for it and the CREATE.
-        for _ in self.metadata.tables:
-            with suppress(DBAPIError):
-                return self.metadata.create_all(engine)
-        return self.metadata.create_all(engine)
+        for table in self.metadata.sorted_tables:
+            try:
+                table.create(engine, checkfirst=True)
+            except DBAPIError:  # another process may be creating it just now
+                with engine.begin() as connection:
+                    connection.execute(CreateTable(table, if_not_exists=True))
 
     def prune(self, engine: Engine | None = None) -> int:
         """Delete expired receipts, and versions that were not written for seven days.
@@ -49,10 +51,23 @@ class Database(BaseDatabase):
 
     def source_of(self, user: User) -> Hashable:
         # The dialect, since the copies that execution_options() makes of an engine share it.
-        return (_checked(self._engine(user)) if callable(self._engine) else self._engine).dialect
+        return self._engine_of(user).dialect
 
-    def drop_stale(self) -> None:
-        _sessions.drop_stale()
+    @contextmanager
+    def borrow(self, user: User, *, to_write: bool) -> Iterator[tuple[Transaction, Any, bool]]:
+        engine = self._engine_of(user)
+        with ExitStack() as stack:
+            # A second connection could exhaust a pool that has one for each thread.
+            connection, is_callers = _in_use.connection_to(engine, to_write=to_write)
+            connection = connection or stack.enter_context(engine.connect())
+            transaction = _hooks.transactions.get(connection) or _hooks.new_transaction(connection)
+            yield transaction, stack.enter_context(_hooks.driver_of(connection)), is_callers
+
+    def drop_stale(self, users: Iterable[User]) -> None:
+        _sessions.drop_stale({self.source_of(user) for user in users})
+
+    def _engine_of(self, user: User) -> Engine:
+        return _checked(self._engine(user)) if callable(self._engine) else self._engine
 
     def _or_the_only(self, engine: Engine | None) -> Engine:
         if engine is None and callable(self._engine):

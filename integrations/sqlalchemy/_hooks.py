@@ -7,7 +7,7 @@ then a transaction may be open.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import DBAPIError
@@ -15,7 +15,11 @@ from sqlalchemy.exc import DBAPIError
 from userlock import LockUsageError
 from userlock.adapter import Transaction
 
+from ._used import UsedByCaller
+
 transactions: WeakKeyDictionary[Connection, Transaction] = WeakKeyDictionary()
+streaming: WeakSet[Connection] = WeakSet()  # those whose cursors may still be read
+_connections: UsedByCaller[Connection] = UsedByCaller("userlock.connections")
 
 
 def install() -> None:
@@ -52,11 +56,27 @@ def driver_of(connection: Connection) -> Iterator[Any]:
         raise
 
 
+def connections_of_caller() -> list[Connection]:
+    """Those with an open transaction, oldest first."""
+    alive = _connections.alive()
+    return [c for c in alive if c in transactions and c.in_transaction() and not c.invalidated]
+
+
 def _begin(connection: Connection, *_: object) -> None:
     transactions[connection] = new_transaction(connection)
+    _connections.add(connection)
 
 
-def _before_statement(connection: Connection, cursor: object, statement: str, *_: object) -> None:
+def _before_statement(
+    connection: Connection,
+    cursor: object,
+    statement: str,
+    parameters: object,
+    context: Any,
+    *_: object,
+) -> None:
+    if context is not None and context.execution_options.get("stream_results"):
+        streaming.add(connection)
     if (transaction := transactions.get(connection)) is None:
         transaction = transactions[connection] = new_transaction(connection)
     with driver_of(connection) as raw:

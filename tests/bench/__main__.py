@@ -10,7 +10,7 @@ from tests.support.fleets import Fleet
 
 from .chart import draw, rounded
 from .contenders import CONTENDERS
-from .database import checked_commits
+from .database import checked_commits, once
 from .growth import STUDIES
 from .workloads import WORKLOADS
 
@@ -28,7 +28,7 @@ def compare(server, workloads, contenders, rounds):
 
 
 def main():
-    parts = {part.__name__: part for part in [*WORKLOADS, *STUDIES, checked_commits]}
+    parts = {part.__name__: part for part in [*WORKLOADS, *STUDIES, checked_commits, once]}
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--peers", nargs="*", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])

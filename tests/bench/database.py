@@ -85,3 +85,23 @@ def checked_commits(server):
             server.client.flushall()
             cells.append(str(connections_of_waiters(server, ask, way, server.url, url)))
             yield f"| {way[0].upper()}{way[1:]} | {' | '.join(cells)} |"
+
+
+def once(server):
+    fill = (
+        "WITH added AS (INSERT INTO userlock_receipts SELECT encode(sha256(int4send(n)), 'hex'), "
+        "n, '', 't{}', 4000000000 FROM generate_series(1, 1000000) n RETURNING 1) "
+        "SELECT count(*) FROM added"
+    )
+    yield "| Receipts in the table | Without a key: µs | With a new key: µs | A replay: µs |"
+    yield "|---|---|---|---|"
+    samples = defaultdict(list)
+    with wallets() as (few, _), wallets() as (many, ask):
+        assert ask(fill) == 10**6
+        for _ in range(ROUNDS):
+            for name, url in (("Only its own", few), ("A million more", many)):
+                with process("keyed", None, server.url, url, 1) as caller:
+                    samples[name].append(caller.hear())
+    for name, rounds in samples.items():
+        cells = [rounded(statistics.median(r[kind] for r in rounds) * 1e6) for kind in rounds[0]]
+        yield f"| {name} | {' | '.join(cells)} |"

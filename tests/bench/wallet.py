@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import nullcontext
+from uuid import uuid4
 
 from sqlalchemy import create_engine, text
 from sqlalchemy.orm import Session
@@ -50,6 +51,32 @@ def alone(credit, seconds):
     say(seconds / repeat(credit, users, seconds))
 
 
+def keyed(redis_url, url, seconds):
+    """The seconds of a request without a key, with a new one, and with one that was used."""
+    engine = create_engine(url)
+    locks = UserLock(redis_url, region="KR", database=Database(engine))
+
+    @locks.guard(user=lambda user, key: user, once=lambda user, key: key)
+    def credit(user, key):
+        with Session(engine) as session, session.begin():
+            wallet = session.get(Wallet, user)
+            wallet.gold += 1
+            return {"gold": wallet.gold}
+
+    used = []
+    kinds = {
+        "plain": ((user, None) for user in itertools.cycle(range(200))),
+        "new": (used.append((n % 200, uuid4())) or used[-1] for n in itertools.count()),
+        "replay": (used[n % len(used)] for n in itertools.count()),
+    }
+    for length in (0.4, seconds):
+        times = {
+            k: length / repeat(lambda call: credit(*call), calls, length)
+            for k, calls in kinds.items()
+        }
+    say(times)
+
+
 def rivals(credit, threads, seconds):
     counts = []
     work = lambda length: counts.append(repeat(credit, itertools.repeat(0), length))  # noqa: E731
@@ -76,4 +103,7 @@ def waiters(credit, count):
 
 if __name__ == "__main__":
     role, way, redis_url, url, *arguments = map(json.loads, sys.argv[1:])
-    globals()[role](request_for(way, redis_url, url), *arguments)
+    if role == "keyed":
+        keyed(redis_url, url, *arguments)
+    else:
+        globals()[role](request_for(way, redis_url, url), *arguments)

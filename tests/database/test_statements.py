@@ -27,7 +27,12 @@ EXAMPLES = {
         "CREATE TABLE b (c INTEGER); DELETE FROM a",
         "",
     ],
-    Kind.SETTING: ["SET TRANSACTION READ ONLY", "SAVEPOINT a", "rollback to savepoint a"],
+    Kind.SETTING: [
+        "SET TRANSACTION READ ONLY",
+        "SAVEPOINT a",
+        "rollback to savepoint a",
+        "DROP TEMPORARY TABLE a",
+    ],
     Kind.SCHEMA: [
         "CREATE INDEX CONCURRENTLY a ON b (c)",
         "CREATE TABLE a (b INTEGER REFERENCES c ON DELETE CASCADE);",

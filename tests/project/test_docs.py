@@ -6,7 +6,7 @@ import re
 import pytest
 
 import userlock
-from tests.support.manual import DATABASE, FRAMEWORKS, OPERATIONS, ROOT, TESTING, examples_in
+from tests.support.manual import DATABASE, FRAMEWORKS, ONCE, OPERATIONS, ROOT, TESTING, examples_in
 from userlock import UserLock, adapter, pipeline, testing
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -14,7 +14,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if p not in (DATABASE, FRAMEWORKS, OPERATIONS, TESTING) and examples_in(p)],
+    [
+        p
+        for p in PAGES
+        if p not in (DATABASE, FRAMEWORKS, ONCE, OPERATIONS, TESTING) and examples_in(p)
+    ],
     ids=lambda page: page.name,
 )
 @pytest.mark.needs_fences

@@ -14,6 +14,7 @@ FRAMEWORKS = (
 OPERATIONS = ROOT / "docs" / "operations.md"
 
 
+ONCE = ROOT / "docs" / "once.md"
 DATABASE = ROOT / "docs" / "database.md"
 TESTING = ROOT / "docs" / "testing.md"  # and test_testing.py this one
 

@@ -86,6 +86,10 @@ class Block(Generic[T]):
         block._is_again = True
         return block
 
+    def leases_in_order(self) -> list[Lease]:
+        """As its users were given, so the request's own comes first. Empty when anonymous."""
+        return [self._leases[key] for key in self._users]
+
     def _take_all(self) -> None:
         if _get_running_loop() is not None:
             blocking.refuse_asyncio_task()

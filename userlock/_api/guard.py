@@ -14,6 +14,7 @@ from .generators import GeneratorFunction, locked_from_now, locked_when_iterated
 from .markers import ATTRIBUTE, UNMARKED, Marker, marker_of
 from .planner import Planner
 from .rule import Rule
+from .run import NEEDS_DATABASE, call_once, start_run
 
 Handler: TypeAlias = Callable[..., Any]
 
@@ -45,11 +46,24 @@ class _GuardRule(Rule):
 
     def __init__(self, label: str, own: Marker, marker: Marker, read: Handler) -> None:
         super().__init__(label, own, marker)
+        if self._once and self._once._key is None and self._once is marker.once:
+            self._once = own.once  # that one sets a header's options, and is for an adapter
         self.marker = marker
         self._read = read
 
-    def _argument(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        return self._read(name, args, kwargs)
+    def _argument(
+        self,
+        name: str,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        may_be_none: bool = False,
+    ) -> object:
+        if (argument := self._read(name, args, kwargs)) is None and not may_be_none:
+            raise LockUsageError(
+                f"{self._options['label']!r} was called with {name}=None, which names no user; "
+                "to allow anonymous calls, give guard a callable as user="
+            )
+        return argument
 
     def _as_user(self, argument: object) -> object:
         return argument
@@ -82,7 +96,15 @@ class _Guard:
                 f"nothing says whose lock {self._label!r} takes: "
                 "pass user= to guard, or identify= to UserLock"
             )
-        for source in (user, *own.also, *marker.also):
+        self._rule = self._rule_with(marker)
+        sources = [user, *own.also, *marker.also]
+        if once := self._rule._once:
+            if planner.database is None:
+                raise LockUsageError(NEEDS_DATABASE)
+            if once._key is None:
+                raise LockUsageError(f"the Once of {self._label!r} needs a key")
+            sources += [once._key, once._payload]
+        for source in sources:
             if isinstance(source, str):
                 self._check_parameter(source)
 
@@ -90,7 +112,6 @@ class _Guard:
         functools.update_wrapper(self.wrapper, handler)
         if marker is not UNMARKED:
             setattr(self.wrapper, ATTRIBUTE, marker)
-        self._rule = self._rule_with(marker)
 
     def _new_wrapper(self) -> Handler:
         handler = self._handler
@@ -98,14 +119,19 @@ class _Guard:
         def call_generator(*args: Any, **kwargs: Any) -> Any:
             block = self._plan(args, kwargs)
             make = functools.partial(handler, *args, **kwargs)
-            return make() if block is None else locked_when_iterated(block, make)
+            if block is None:
+                return make()
+            return locked_when_iterated(block, lambda: self._once(block, make, args, kwargs))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             block = self._plan(args, kwargs)
             if block is None:
                 return handler(*args, **kwargs)
             with block:
-                return self._cover(handler(*args, **kwargs), block)
+                if self._rule._once is None:
+                    return self._cover(handler(*args, **kwargs), block)
+                make = functools.partial(handler, *args, **kwargs)
+                return self._cover(self._once(block, make, args, kwargs), block)
 
         if inspect.isgeneratorfunction(handler):
             wrapper = GeneratorFunction(handler)
@@ -113,10 +139,14 @@ class _Guard:
             return wrapper
         return call
 
+    def _once(self, block: Block[Any], call: Handler, args: Any, kwargs: Any) -> Any:
+        run = start_run(self._planner.database, block.leases_in_order(), self._rule, args, kwargs)
+        return call_once(run, call, args, kwargs)
+
     def _cover(self, result: object, block: Block[Any]) -> object:
         """Some results are work that has yet to run. Keep that under the lock, or refuse it."""
         if isinstance(result, GeneratorType):
-            if self._hides_generator:
+            if self._hides_generator and self._rule._once is None:
                 return locked_when_iterated(block.again(), lambda: result)
             # The handler may have read what its generator writes, so there can be no gap.
             return locked_from_now(block.again(), result)
@@ -146,11 +176,6 @@ class _Guard:
         self._check_parameter(name)
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        if bound.arguments[name] is None:
-            raise LockUsageError(
-                f"{self._label!r} was called with {name}=None, which names no user; "
-                "to allow anonymous calls, give guard a callable as user="
-            )
         return bound.arguments[name]
 
     @functools.cached_property

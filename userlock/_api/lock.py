@@ -32,7 +32,7 @@ from .._user import Name, UserLike, key_of, prefix_text, region_text, to_user
 from .block import ANONYMOUS, Block
 from .guard import guarded, label_from
 from .lease import Lease
-from .markers import Also, check_source, new_marker
+from .markers import Also, OnceLike, check_source, new_marker
 from .ownership import owned
 from .planner import Planner
 from .transaction import unchecked
@@ -110,6 +110,11 @@ class UserLock:
         )
         self._closed = False
 
+    @property
+    def database(self) -> BaseDatabase | None:
+        """What was given as `database=`."""
+        return self._database
+
     def hold(
         self, user: UserLike | None, **options: Unpack[HoldOptions]
     ) -> AbstractContextManager[Lease, None]:
@@ -144,6 +149,7 @@ class UserLock:
         *,
         user: Callable[..., UserLike | None] | str | None = None,
         also: Also | None = None,
+        once: OnceLike | None = None,
         **options: Unpack[HoldOptions],
     ) -> F: ...
 
@@ -154,6 +160,7 @@ class UserLock:
         *,
         user: Callable[..., UserLike | None] | str | None = None,
         also: Also | None = None,
+        once: OnceLike | None = None,
         **options: Unpack[HoldOptions],
     ) -> Callable[[F], F]: ...
 
@@ -164,17 +171,19 @@ class UserLock:
         *,
         user: Callable[..., UserLike | None] | str | None = None,
         also: Also | None = None,
+        once: OnceLike | None = None,
         **options: Unpack[HoldOptions],
     ) -> Any:
         """Decorate a handler to run under its user's lock.
 
         `user` is called with the handler's arguments, or names one of its parameters; without
-        it, `identify` is asked. `also` gives a list of further users in the same way.
+        it, `identify` is asked. `also` gives a list of further users in the same way, and `once`
+        a key, so that a repeat of the call gets the first one's result: see `Once`.
         """
         check_source("user", user)
         if user is None and (identify := self._identify) is not None:
             user = lambda *_, **__: identify()  # noqa: E731
-        own = new_marker(also, options)
+        own = new_marker(also, once, options)
         decorate = partial(guarded, planner=self._planner, user=user, own=own)
         return decorate if handler is None else decorate(handler)
 

@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack
 
 from .._errors import LockUsageError
+from .._once import Once, to_once
 from .._options import HoldOptions, check_callable, check_options
 from .._user import User, UserLike
 
 T = TypeVar("T")
 
 Also: TypeAlias = Callable[..., Iterable[UserLike]] | str
+OnceLike: TypeAlias = Once | Callable[..., object] | str
 
 ATTRIBUTE = "__userlock__"
 
@@ -19,6 +21,7 @@ class Marker(NamedTuple):
     read_only: bool
     options: Mapping[str, Any]
     also: tuple[Also, ...]
+    once: Once | None = None
 
 
 UNMARKED = Marker(read_only=False, options={}, also=())
@@ -29,15 +32,17 @@ def read_only(handler: T) -> T:
     return _mark(handler, UNMARKED._replace(read_only=True))
 
 
-def locking(*, also: Also | None = None, **options: Unpack[HoldOptions]) -> Callable[[T], T]:
+def locking(
+    *, also: Also | None = None, once: OnceLike | None = None, **options: Unpack[HoldOptions]
+) -> Callable[[T], T]:
     """Mark a handler with options of its own, which win over those of whatever wraps it."""
-    marker = new_marker(also, options)
+    marker = new_marker(also, once, options)
     return lambda handler: _mark(handler, marker)
 
 
-def new_marker(also: Also | None, options: HoldOptions) -> Marker:
+def new_marker(also: Also | None, once: OnceLike | None, options: HoldOptions) -> Marker:
     check_source("also", also)
-    return Marker(False, check_options(options), () if also is None else (also,))
+    return Marker(False, check_options(options), () if also is None else (also,), to_once(once))
 
 
 def marker_of(handler: object) -> Marker:
@@ -75,7 +80,9 @@ def _mark(handler: T, marker: Marker) -> T:
         if earlier.read_only != marker.read_only:
             raise LockUsageError(f"{handler!r} can't be both @read_only and @locking")
         options = {**earlier.options, **marker.options}
-        marker = Marker(marker.read_only, options, earlier.also + marker.also)
+        marker = Marker(
+            marker.read_only, options, earlier.also + marker.also, marker.once or earlier.once
+        )
     try:
         setattr(target, ATTRIBUTE, marker)
     except (AttributeError, TypeError):

@@ -30,7 +30,7 @@ class Planner:
         region: str | None,
     ) -> None:
         self._manager = manager
-        self._database = database
+        self.database = database
         self._emit = emit
         self._defaults = defaults
         self._prefix = prefix
@@ -63,7 +63,7 @@ class Planner:
         if within < options.wait:
             options = options._replace(wait=max(within, 0))
         by_key = {} if is_anonymous and len(users) == 1 else self.by_key(users)
-        return Block(self._manager, self._database, by_key, options, dict)
+        return Block(self._manager, self.database, by_key, options, dict)
 
     def by_key(self, given: Sequence[object]) -> dict[str, User]:
         users = [to_user(user, self._region) for user in given]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import LockUsageError
+from .._once import Once
 from .._user import MAX_NAME_LENGTH
 from .markers import UNMARKED, Also, marker_of
 
@@ -16,7 +17,7 @@ class Rule:
     and then its method. The last one is the handler, and a later marker wins over an earlier.
     """
 
-    __slots__ = ("_also", "_handler", "_options", "_read_only")
+    __slots__ = ("_also", "_handler", "_once", "_options", "_read_only")
 
     # An adapter's `also=` may need a logged-in user, so it is not asked about an anonymous request.
     _asks_also_if_anonymous = False
@@ -25,16 +26,19 @@ class Rule:
         self._handler: Any = marked[-1] if marked else None
         self._options: dict[str, Any] = {"label": label[:MAX_NAME_LENGTH]}
         self._also: list[Also] = []
+        self._once: Once | None = None
         self._read_only = False
         for marker in map(marker_of, marked):
             if marker is not UNMARKED:
                 self._read_only = marker.read_only
                 self._options.update(marker.options)
+                self._once = marker.once or self._once
                 self._also += [each for each in marker.also if each not in self._also]
         for kind in [each for each in marked if isinstance(each, type)]:
-            # Unlike the other markers, these only add locks, and a subclass would miss them.
-            inherited = [also for base in kind.__mro__[1:] for also in marker_of(base).also]
-            self._also += [each for each in inherited if each not in self._also]
+            # Unlike the other markers, these only add safety, and a subclass would miss them.
+            for inherited in map(marker_of, kind.__mro__[1:]):
+                self._also += [each for each in inherited.also if each not in self._also]
+                self._once = self._once or inherited.once
         self._read_only |= read_only
 
     @property
@@ -45,16 +49,23 @@ class Rule:
         is_scoped = self._options.get("resources") or self._options.get("shared")
         return "scoped" if is_scoped else "locked"
 
-    def _argument(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """The value of the handler's parameter that `user=` or `also=` names."""
+    def _argument(
+        self,
+        name: str,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        may_be_none: bool = False,
+    ) -> object:
+        """The value of the handler's parameter that `user=`, `also=` or `once=` names."""
         if name in kwargs:
             return kwargs[name]
-        bound = inspect.signature(self._handler).bind_partial(*args)
+        signature = inspect.signature(self._handler)
+        bound = signature.bind_partial(*args)
         bound.apply_defaults()
-        if bound.arguments.get(name) is None:
+        if bound.arguments.get(name) is None and not (may_be_none and name in signature.parameters):
             label = self._options["label"]
             raise LockUsageError(f"{label!r} was called without a value for {name!r}")
-        return bound.arguments[name]
+        return bound.arguments.get(name)
 
     def _as_user(self, argument: object) -> object:
         """A (region, id) pair reaches a job as a list, by way of JSON."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._database import pruning, versions
 from .._database.driver import DIALECTS, Driver, is_missing_table, is_snapshot_too_old
+from .._database.receipts import Found, Receipt
 from .._database.statements import Kind, kind_of
 from .._database.versions import Versions
 from .._errors import LockUsageError
@@ -37,7 +38,13 @@ class Transaction:
         self._source = source
         self._dialect = dialect
         self._paramstyle = paramstyle
-        self._start_afresh()
+        self.is_unchecked = _is_unchecked.get()
+        """Whether it began inside `unchecked()`."""
+        self._kinds: set[Kind] = set()  # of the statements that it has run
+        self._outermost_savepoint = ""
+        # The blocks that it is checked for, and whether its snapshot is as new as theirs.
+        self._blocks: dict[Versions, bool] = {}
+        self._receipts: dict[Receipt, Versions] = {}  # of the runs during which it was used
 
     @staticmethod
     def would_be_unchecked() -> bool:
@@ -46,8 +53,13 @@ class Transaction:
 
     @property
     def has_only_read(self) -> bool:
-        """Whether rolling it back would lose nothing."""
-        return self._kinds <= {Kind.READ, Kind.BEGIN}
+        """Whether it has read, and has run nothing that a rollback would undo."""
+        return self._kinds - {Kind.BEGIN} == {Kind.READ}
+
+    @property
+    def has_work(self) -> bool:
+        """Whether it has written, or has run any statement for a request with a key."""
+        return Kind.WRITE in self._kinds or bool(self._receipts)
 
     def before_statement(self, connection: Any, statement: str) -> bool:
         """Returns True for a write that needs a check, and that autocommit would leave without.
@@ -62,18 +74,20 @@ class Transaction:
             self.before_commit(connection)
         if kind in (Kind.COMMIT, Kind.ROLLBACK):
             # The library's own transaction may go on, and a late flush must still be checked.
-            self._kinds, self._outermost_savepoint = set(), ""
+            self._kinds.clear()
+            self._outermost_savepoint = ""
             return False
 
         blocks = self._blocks_of_caller()
         if (blocks or kind is Kind.BEGIN) and self._is_autocommit(connection):
             self._start_afresh()  # this statement is a transaction of its own, or begins one
-        if blocks and not self.is_unchecked:
-            self._join(connection, blocks, kind)
+        if self.is_unchecked and Kind.WRITE not in self._kinds:
+            # A mere read, such as an ORM's reload, must not exempt the writes after unchecked().
+            self.is_unchecked = _is_unchecked.get()
+        self._join(connection, blocks, kind)
         self._kinds.add(kind)
-        return (
-            kind is Kind.WRITE and bool(blocks and self._blocks) and self._is_autocommit(connection)
-        )
+        is_checked = kind is Kind.WRITE and bool(blocks) and not self.is_unchecked
+        return is_checked and self._is_autocommit(connection)
 
     def before_commit(self, connection: Any) -> None:
         """If this raises, it has rolled the driver's connection back."""
@@ -91,7 +105,9 @@ class Transaction:
             self._start_afresh()
             raise
         if rival_of:
-            driver.roll_back()  # first, since listeners may be slow, or use the database
+            for receipt in self._receipts:
+                receipt.is_refused = True
+            driver.roll_back()
             self._start_afresh()
             for block in rival_of:
                 block.refuse()
@@ -103,28 +119,83 @@ class Transaction:
             return pruning.prune(self._driver(connection))
 
     def _check(self, driver: Driver) -> list[Versions]:
-        """Change the versions, and return the blocks for which a rival had changed them."""
+        """Write the receipts and versions, and return the blocks that a rival has outdated."""
         blocks = [*self._blocks]
         if known := [each for each in blocks if each.is_refused or not self._blocks[each]]:
             return known
         try:
             with _naming_missing_tables(blocks[0].set_up):
-                before, after = versions.write(driver, blocks)
+                return self._write_rows(driver, blocks)
         except Exception as error:
             if is_snapshot_too_old(error):
                 return blocks
             raise
-        if changed := [each for each in blocks if not each.is_unchanged(before)]:
-            return changed
+
+    def _write_rows(self, driver: Driver, blocks: list[Versions]) -> list[Versions]:
+        # A receipt comes before the versions, as it does when its answer is added to an open
+        # transaction. In another order, two runs of one key could deadlock.
+        earlier = [each for each in self._receipts if each.is_written]
+        for receipt, block in self._receipts.items():
+            if receipt not in earlier and not receipt.write(driver):
+                return [block]
+        before, after = versions.write(driver, blocks)
+        if outdated := [each for each in blocks if not each.is_unchanged(before)]:
+            return outdated
+        for receipt, block in self._receipts.items():
+            user = block.ids[0]
+            # The version shows whether the commit that had the receipt went through.
+            receipt.is_committed |= before[user].version == receipt.written_with
+            if receipt in earlier and not receipt.is_committed and not receipt.write(driver):
+                return [block]
+            receipt.written_with = after[user].version
         for block in blocks:
             block.note_commit(before, after)
         return []
 
+    def _look_up(self, connection: Any, block: Versions, receipt: Receipt) -> Found | None:
+        with _naming_missing_tables(block.set_up):
+            return receipt.look_up(self._driver(connection), apart=not self._is_open(connection))
+
+    def _add_answer(
+        self, connection: Any, block: Versions, receipt: Receipt, answer: bytes, if_committed: bool
+    ) -> None:
+        """Write it in this transaction, so that only its commit keeps it."""
+        self._join(connection, [block], Kind.WRITE)
+        self._kinds.add(Kind.SETTING)
+        driver, has_written = self._driver(connection), Kind.WRITE in self._kinds
+        if if_committed and not has_written:
+            is_kept = receipt.is_written and receipt.add_answer(driver, answer)
+        else:
+            is_kept = receipt.write(driver, answer)
+        if is_kept:
+            self._receipts.pop(receipt, None)
+
+    def _commit_answer(
+        self, connection: Any, block: Versions, receipt: Receipt, answer: bytes, if_committed: bool
+    ) -> None:
+        """Write and commit it, on a connection whose transaction has at most read."""
+        if if_committed and not receipt.is_written:
+            return
+        driver = self._driver(connection)
+        try:
+            if self._is_open(connection):
+                connection.commit()  # its snapshot may be too old to write from
+            (receipt.add_answer if if_committed else receipt.write)(driver, answer)
+            connection.commit()
+        except BaseException:
+            driver.roll_back()
+            raise
+
     def _join(self, connection: Any, blocks: list[Versions], kind: Kind) -> None:
         """From now on the transaction is checked for these blocks, wherever it commits."""
-        if not (new := [each for each in blocks if each not in self._blocks]):
-            return
-        is_open = bool(self._kinds) or self._driver(connection).is_in_transaction()
+        if new := [each for each in blocks if each not in self._blocks]:
+            self._read_versions(connection, new, kind)
+        for block in blocks:
+            if block.receipts and block in self._blocks:
+                self._receipts |= dict.fromkeys(block.receipts.values(), block)
+
+    def _read_versions(self, connection: Any, new: list[Versions], kind: Kind) -> None:
+        is_open = self._is_open(connection)
         if is_open and kind not in (Kind.READ, Kind.WRITE):
             return  # a read here could spoil a SET TRANSACTION, or fail before a ROLLBACK TO
         # A transaction that is open may have a snapshot from before the block's own read.
@@ -146,22 +217,25 @@ class Transaction:
         return Kind.SETTING
 
     def _start_afresh(self) -> None:
-        self._outermost_savepoint = ""
-        self.is_unchecked = _is_unchecked.get()
-        """Whether it began inside `unchecked()`."""
-        self._kinds: set[Kind] = set()  # of the statements that it has run
-        # The blocks that it is checked for, and whether its snapshot is as new as theirs.
-        self._blocks: dict[Versions, bool] = {}
+        self.is_unchecked, self._outermost_savepoint = _is_unchecked.get(), ""
+        self._kinds, self._blocks, self._receipts = set(), {}, {}
 
     def _blocks_of_caller(self) -> list[Versions]:
         every = [lease._versions for lease in owned()]
         return [*{each: None for each in every if each and each.source == self._source}]
 
+    def _is_open(self, connection: Any) -> bool:
+        return bool(self._kinds or self._driver(connection).is_in_transaction())
+
     def _is_autocommit(self, connection: Any) -> bool:
         """A transaction that is begun by its text suspends the driver's autocommit."""
-        if Kind.BEGIN in self._kinds or self._outermost_savepoint or self._dialect not in DIALECTS:
+        if (
+            self._dialect not in DIALECTS
+            or not (driver := self._driver(connection)).is_autocommit()
+        ):
             return False
-        return self._driver(connection).is_autocommit()
+        is_in_transaction = driver.is_in_transaction()
+        return Kind.BEGIN not in self._kinds if is_in_transaction is None else not is_in_transaction
 
     def _driver(self, connection: Any) -> Driver:
         return Driver(connection, self._dialect, self._paramstyle)

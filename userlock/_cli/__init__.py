@@ -104,7 +104,7 @@ def _new_parser() -> _Parser:
     run.add_argument("--wait", default=7, metavar="S", help="seconds to wait (default: 7)")
     add("doctor", "check that a deployment is fit for locks")
 
-    summary = "fire double taps at a small shop, without the lock and with it"
+    summary = "show a small shop's books, without userlock and with it"
     verbs.add_parser("demo", help=summary, description=summary).add_argument(
         "--url",
         help="the Redis to use (default: a throwaway redis-server if there is one, else memory://)",

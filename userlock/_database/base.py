@@ -1,7 +1,9 @@
 """What `UserLock(database=...)` takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
 
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.reporter import Reporter
@@ -19,8 +21,18 @@ class BaseDatabase(ABC):
     def source_of(self, user: User) -> Hashable:
         """Names the database that has this user's data, as its `Transaction`s name it."""
 
-    def drop_stale(self) -> None:  # noqa: B027  (not every library caches what it has read)
-        """Forget what the caller has read, as an adapter is about to wait for its lock."""
+    @abstractmethod
+    def borrow(
+        self, user: User, *, to_write: bool
+    ) -> AbstractContextManager[tuple[Any, Any, bool]]:
+        """A connection to the user's database, for reading or writing a receipt.
+
+        It gives a `Transaction`, the driver's connection, and whether that transaction is the
+        caller's own, which the caller will commit or roll back. If it is not, a write commits it.
+        """
+
+    def drop_stale(self, users: Iterable[User]) -> None:  # noqa: B027  (a library may cache nothing)
+        """Forget what the caller has read from their databases, as it is about to wait for them."""
 
     def _versions_for(
         self, acquisition: Acquisition, reporter: Reporter, source: Hashable

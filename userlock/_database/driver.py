@@ -55,10 +55,18 @@ class Driver:
         connection = self.connection
         if self.is_autocommit():
             return self.query(statement, values)
+        if (
+            self.dialect is MYSQL
+            and self.is_in_transaction() is None
+            and not self._mysql_says_idle()
+        ):
+            return self.query(statement, values)  # a commit would take somebody's work along
         if self.dialect is not POSTGRESQL:
-            rows = self.query(statement, values)
-            connection.commit()
-            return rows
+            try:
+                return self.query(statement, values)
+            finally:
+                with suppress(Exception):  # a broken connection shows in the next statement
+                    connection.commit()
         try:
             connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
             return self.query(statement, values)
@@ -78,7 +86,9 @@ class Driver:
         """For after a failure. If this fails too, closing has the same effect."""
         try:
             self.connection.rollback()
-            if self.is_autocommit() and self.is_in_transaction():  # one begun by its text
+            if (
+                self.is_autocommit() and self.is_in_transaction() is not False
+            ):  # one begun by its text
                 self.change("ROLLBACK")
         except Exception:
             with suppress(Exception):
@@ -93,14 +103,26 @@ class Driver:
             return bool(connection.get_autocommit())
         return bool(connection.autocommit)
 
-    def is_in_transaction(self) -> bool:
-        """Whether the driver knows of one. Not every driver can tell."""
+    def is_in_transaction(self) -> bool | None:
+        """None if the driver can't tell."""
         connection = self.connection
         if self.dialect is SQLITE:  # with autocommit=False, it opens one after each commit
             return connection.in_transaction and getattr(connection, "autocommit", 1) is not False
         if self.dialect is MYSQL:
-            return bool(getattr(connection, "server_status", 0) & 1)
-        return bool(getattr(getattr(connection, "info", None), "transaction_status", 0))
+            status = getattr(connection, "server_status", None)
+            return None if status is None else bool(status & 1)
+        status = getattr(getattr(connection, "info", None), "transaction_status", None)
+        return None if status is None else bool(status)
+
+    def _mysql_says_idle(self) -> bool:
+        """For a driver that can't tell. MySQL refuses this statement inside a transaction."""
+        try:
+            self.change("SET TRANSACTION READ ONLY")  # for the next one only, which is our read
+        except Exception as error:
+            if _code_of(error) != 1568:
+                raise
+            return False
+        return True
 
     def _execute(self, statement: str, values: Sequence[object]) -> Any:
         cursor = self.connection.cursor()

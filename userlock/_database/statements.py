@@ -41,7 +41,9 @@ def kind_of(statement: str) -> Kind:
     kind = _BY_FIRST_WORD.get(first[1] if first else "", Kind.WRITE)
     if kind is Kind.WRITE:
         return kind
-    if kind is Kind.SCHEMA:  # its own text may say ON DELETE, so only further statements count
+    if kind is Kind.SCHEMA and text.split(maxsplit=2)[1:2] == ["TEMPORARY"]:
+        kind, text = Kind.SETTING, text.partition(";")[2]  # MySQL does not commit before this
+    elif kind is Kind.SCHEMA:  # its own text may say ON DELETE, so only further statements count
         text = text.partition(";")[2]
     # The plain search comes first, as it is many times quicker on a long SELECT.
     may_write = "INSERT" in text or "UPDATE" in text or "DELETE" in text or "MERGE" in text

@@ -12,11 +12,11 @@ import hashlib
 import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._acquisition.acquisition import Acquisition, Loss
 from .._acquisition.reporter import Reporter
-from .._acquisition.states import Step
+from .._acquisition.states import OVER, Step
 from .._errors import LockLost
 from .._runtime.clock import wall_time
 from .driver import MYSQL, POSTGRESQL, Dialect, Driver
@@ -36,7 +36,8 @@ Rows: TypeAlias = Mapping[str, Row]
 
 def row_id(*names: str) -> str:
     """A digest, so that names of any length compare exactly, whatever the collation."""
-    return hashlib.sha256(b"\xff".join([name.encode() for name in names])).hexdigest()
+    texts = [name.encode(errors="surrogatepass") for name in names]
+    return hashlib.sha256(b"\xff".join(texts)).hexdigest()
 
 
 def new_version() -> int:
@@ -54,6 +55,7 @@ class Versions:
         self.source = source
         self.set_up = set_up  # how to create the tables
         self.is_refused = False
+        self.receipts: dict[str, Any] = {}  # by id, of the runs whose handlers are under way
         self._reporter = reporter
         key, resources = acquisition.request.key, acquisition.request.scope.resources
         self.is_whole = resources is None
@@ -91,8 +93,11 @@ class Versions:
         """Lose the lease, if it is not lost already, and refuse every later write."""
         self.is_refused = True
         self.acquisition.lose(Loss.CONFLICT)
-        self.acquisition.lose(Loss.CONFLICT, Step.FIND_GONE)  # if its block has ended
-        self._reporter.report_loss(self.acquisition)
+        # Not reported here: a listener may use the connection, which is in the middle of a commit.
+        # A block that still runs reports its loss when it ends, at the latest.
+        if self.acquisition.state in OVER:
+            self.acquisition.lose(Loss.CONFLICT, Step.FIND_GONE)
+            self._reporter.later(self._reporter.report_loss, self.acquisition)
 
     def refusal(self) -> LockLost:
         return self.acquisition.error(

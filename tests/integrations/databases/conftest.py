@@ -8,7 +8,9 @@ from sqlalchemy import text
 from tests.support.actors import Task
 from tests.support.banks import BANKS, Base, new_engine
 from tests.support.databases import MySql, Postgres
+from tests.support.manual import ROOT
 from userlock import UserLock
+from userlock._database.driver import Driver
 from userlock.integrations.sqlalchemy import Database
 
 # Django's default for MySQL is READ COMMITTED, and the server's own is REPEATABLE READ.
@@ -27,6 +29,9 @@ class Db(NamedTuple):
     isolation: str | None
     admin: object  # an engine that no lock knows
 
+    def gold(self):
+        return self.sql("SELECT gold FROM wallets WHERE id = 1024")[0][0]
+
     def sql(self, statement):
         with self.admin.begin() as connection:
             result = connection.execute(text(statement))
@@ -36,8 +41,9 @@ class Db(NamedTuple):
 def pytest_generate_tests(metafunc):
     """`@pytest.mark.only(...)` narrows a test to some set-ups or one framework."""
     only = {name for mark in metafunc.definition.iter_markers("only") for name in mark.args}
+    given = {name for m in metafunc.definition.iter_markers("parametrize") for name in m.args[0]}
     for fixture, names in (("set_up", SET_UPS), ("framework", BANKS)):
-        if fixture in metafunc.fixturenames:
+        if fixture in metafunc.fixturenames and fixture not in given:
             metafunc.parametrize(fixture, [name for name in names if name in only] or names)
 
 
@@ -83,6 +89,20 @@ def open_bank(db, framework):
 
 
 @pytest.fixture
+def start_tellers(run, db):
+    def start(*frameworks):
+        """Processes of the bank. Every second one runs under gevent."""
+        tellers = [
+            run("tests.support.teller", each, db.url, db.isolation, patched=n % 2, folder=ROOT)
+            for n, each in enumerate(frameworks)
+        ]
+        assert [teller.hear() for teller in tellers] == ["ready"] * len(tellers)
+        return tellers
+
+    return start
+
+
+@pytest.fixture
 def events():
     return []
 
@@ -111,8 +131,6 @@ def rival(db):
 @pytest.fixture
 def statements(monkeypatch):
     """The first word of each statement that userlock itself sends."""
-    from userlock._database.driver import Driver
-
     sent, execute = [], Driver._execute
 
     def noted(self, statement, values):

@@ -1,13 +1,16 @@
 """What is particular to Django."""
 
 import io
+import sqlite3
 from contextlib import contextmanager
+from importlib import import_module
 from types import ModuleType
 
 import pytest
 
 from tests.support import django_bank
 from tests.support.banks import django_database
+from tests.support.databases import PSYCOPG
 from tests.support.django_bank import Wallet, get_locks, override_settings
 
 # isort: split
@@ -241,3 +244,77 @@ def test_the_migration_makes_the_same_tables_as_sqlalchemy(bank, db):
     assert not inspect(db.admin).has_table("userlock_versions")
     call_command("migrate", "userlock_tables", **quiet)
     assert described() == by_sqlalchemy
+
+
+@EACH
+def test_a_listener_may_use_the_database_when_it_hears_of_a_refusal(open_bank, rival):
+    def audit(event):
+        if event.kind == "lost":
+            with get_locks().unchecked():
+                Wallet.objects.filter(id=2048).update(gold=7)
+
+    bank = open_bank(on_event=audit)
+    with pytest.raises(LockLost), bank.locks.hold(1024):
+        write_after_a_rival(bank, rival)
+    assert (bank.gold(2048), connection.get_autocommit()) == (7, True)
+
+
+@pytest.mark.only("mysql-rc", "sqlite")
+def test_with_autocommit_off_each_transaction_is_judged_by_itself(bank, rival):
+    with bank.locks.hold(1024):
+        bank.gold()
+        rival()
+        transaction.set_autocommit(False)
+        transaction.commit()
+        for _ in range(2):
+            with bank.locks.unchecked():
+                add_one()
+                transaction.commit()
+            add_one()
+            with pytest.raises(LockLost):
+                transaction.commit()
+        add_one()
+        with pytest.raises(LockLost):
+            transaction.set_autocommit(True)  # which commits
+    assert (bank.gold(), connection.get_autocommit()) == (102, True)
+
+
+@pytest.mark.only("sqlite")
+def test_a_begin_that_failed_does_not_end_the_checks(bank, rival):
+    other = sqlite3.connect(connection.settings_dict["NAME"], isolation_level=None)
+    other.execute("BEGIN IMMEDIATE")
+    with connection.cursor() as cursor, pytest.raises(bank.errors.OperationalError):
+        cursor.execute("PRAGMA busy_timeout = 0")
+        cursor.execute("BEGIN IMMEDIATE")
+    other.close()
+    with bank.locks.hold(1024), pytest.raises(LockLost):
+        Wallet.objects.count()
+        rival()
+        add_one()
+
+
+@pytest.mark.only("mysql-rc")
+@pytest.mark.parametrize("driver_can_tell", [True, False], ids=["PyMySQL", "as mysqlclient"])
+def test_a_stored_procedure(bank, db, monkeypatch, driver_can_tell):
+    if not driver_can_tell:
+        monkeypatch.setattr("userlock._database.driver.Driver.is_in_transaction", lambda _: None)
+    db.sql("DROP PROCEDURE IF EXISTS pay")
+    db.sql(
+        "CREATE PROCEDURE pay() BEGIN UPDATE wallets SET gold = gold + 1; SELECT 1; SELECT 2; END"
+    )
+    with bank.locks.hold(1024), pytest.raises(ZeroDivisionError), transaction.atomic():
+        with connection.cursor() as cursor:
+            cursor.callproc("pay")
+        raise ZeroDivisionError(Wallet.objects.count())
+    with bank.locks.hold(1024), connection.cursor() as cursor:
+        bank.credit()
+        cursor.execute("CALL pay()")
+        assert (cursor.fetchone(), cursor.nextset(), cursor.fetchone()) == ((1,), True, (2,))
+    assert bank.gold() == 2
+
+
+@pytest.mark.only("postgresql")
+def test_a_composed_select_is_a_read(bank, statements):
+    with bank.locks.hold(1024), connection.cursor() as cursor:
+        cursor.execute(import_module(f"{PSYCOPG}.sql").SQL("SELECT 1"))
+    assert statements == ["SELECT"]

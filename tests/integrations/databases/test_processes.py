@@ -2,32 +2,12 @@
 
 import signal
 from collections import Counter
-
-import pytest
+from pathlib import Path
 
 from tests.support import KEY, until
 from tests.support.fleets import SentinelFleet, cut_replication, mend_replication
-from tests.support.manual import ROOT
 
 POINTS = ["before the read", "before the write", "before the commit"]
-
-
-@pytest.fixture
-def start(run, db):
-    def start(*frameworks):
-        """Every second one runs under gevent."""
-        tellers = [
-            run("tests.support.teller", each, db.url, db.isolation, patched=n % 2, folder=ROOT)
-            for n, each in enumerate(frameworks)
-        ]
-        assert [teller.hear() for teller in tellers] == ["ready"] * len(tellers)
-        return tellers
-
-    return start
-
-
-def gold(db):
-    return db.sql("SELECT gold FROM wallets WHERE id = 1024")[0][0]
 
 
 def credit_at_once(tellers, lock, **settings):
@@ -39,7 +19,7 @@ def credit_at_once(tellers, lock, **settings):
 def stop(teller, lock, point, **settings):
     teller.tell({"lock": lock, "stop_at": point, "settings": settings})
     assert teller.hear() == "stopped"
-    state = ROOT / f"/proc/{teller.process.pid}/stat"
+    state = Path(f"/proc/{teller.process.pid}/stat")
     until(lambda: state.read_text().rpartition(")")[2].split()[0] == "T")
 
 
@@ -48,17 +28,17 @@ def resume(teller):
     return teller.hear()
 
 
-def test_the_books_are_right_whatever_the_lock_does(start, framework, db, own_server):
-    first, second = tellers = start(framework, framework)
+def test_the_books_are_right_whatever_the_lock_does(start_tellers, framework, db, own_server):
+    first, second = tellers = start_tellers(framework, framework)
     url = own_server.url
-    assert (credit_at_once(tellers, url), gold(db)) == ({"ok": 60}, 60)
+    assert (credit_at_once(tellers, url), db.gold()) == ({"ok": 60}, 60)
 
     # Each process has a memory:// of its own, so that lock keeps nobody out.
     outcomes = credit_at_once(tellers, "memory://")
-    assert gold(db) == 60 + outcomes["ok"] > 60
+    assert db.gold() == 60 + outcomes["ok"] > 60
 
     for point in POINTS:
-        before = gold(db)
+        before = db.gold()
         stop(first, url, point, lease=0.2)
         second.tell({"lock": url})
         if point == "before the commit":  # the rival waits for the row that the first has written
@@ -69,29 +49,29 @@ def test_the_books_are_right_whatever_the_lock_does(start, framework, db, own_se
             # On SQLite, Django's atomic() has used the database already, to send BEGIN.
             is_fresh = point == "before the read" and (db.name, framework) != ("sqlite", "django")
             assert (outcomes[0], outcomes[1] == "ok") == ("ok", is_fresh)
-        assert gold(db) == before + outcomes.count("ok") > before
+        assert db.gold() == before + outcomes.count("ok") > before
 
     for forget in (own_server.client.flushall, own_server.restart):
-        before = gold(db)
+        before = db.gold()
         stop(second, url, "before the write")
         forget()
         assert resume(second) == "ok"
         stop(second, url, "before the write")
         forget()
         first.tell({"lock": url})
-        assert (first.hear(), resume(second) == "ok", gold(db)) == ("ok", False, before + 2)
+        assert (first.hear(), resume(second) == "ok", db.gold()) == ("ok", False, before + 2)
 
     own_server.stop()
-    before = gold(db)
+    before = db.gold()
     stop(first, url, "before the write", on_unavailable="fail_open")
     second.tell({"lock": url, "settings": {"on_unavailable": "fail_open"}})
     assert (second.hear(), resume(first) in ("refused", "failed")) == ("degraded", True)
     outcomes = credit_at_once(tellers, url, on_unavailable="fail_open")
-    assert gold(db) == before + 1 + outcomes["degraded"]
+    assert db.gold() == before + 1 + outcomes["degraded"]
 
 
-def test_django_and_sqlalchemy_refuse_each_other_after_a_failover(start, db, tmp_path):
-    tellers = start("sqlalchemy", "django")
+def test_django_and_sqlalchemy_refuse_each_other_after_a_failover(start_tellers, db, tmp_path):
+    tellers = start_tellers("sqlalchemy", "django")
     with SentinelFleet(tmp_path) as fleet:
         cut_replication(old := fleet.primary())
         stop(tellers[0], fleet.url, "before the write")
@@ -107,4 +87,4 @@ def test_django_and_sqlalchemy_refuse_each_other_after_a_failover(start, db, tmp
     # With a snapshot, the database may itself refuse the write before the commit is reached.
     expected = {"postgresql-rr": ["failed"] * 2, "sqlite": ["refused", "failed"]}
     assert outcomes[1::2] == expected.get(db.name, ["refused"] * 2)
-    assert (outcomes[::2], gold(db)) == (["ok", "ok"], 2)
+    assert (outcomes[::2], db.gold()) == (["ok", "ok"], 2)

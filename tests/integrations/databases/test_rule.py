@@ -172,7 +172,7 @@ def test_a_transaction_that_writes_after_its_block_is_checked(bank, rival, event
             rival()
         t.save(wallet)
     assert (bank.gold(), lease.lost) == (100 if has_rival else 1, has_rival)
-    assert ("lost" in [event.kind for event in events]) == has_rival
+    until(lambda: ("lost" in [event.kind for event in events]) == has_rival)
 
 
 @pytest.mark.only("postgresql-rr", "mysql-rr")

@@ -1,6 +1,5 @@
 """What is particular to SQLAlchemy, and the adapters that drop its stale objects."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from wsgiref.util import setup_testing_defaults
 
@@ -8,12 +7,13 @@ import celery
 import flask
 import grpc
 import pytest
-from sqlalchemy import create_engine, event, text, update
+from sqlalchemy import create_engine, event, select, text, update
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from tests.support import PATIENCE, until_queued
 from tests.support.actors import Task
 from tests.support.banks import Base, Wallet, new_engine
+from tests.support.doors import grpc_server
 from userlock import LockLost, LockUsageError, UserLock, locking
 from userlock.adapter import Rule, Turn
 from userlock.integrations.celery import UserLockTask
@@ -228,16 +228,9 @@ def through_celery(locks, handler):
 
 def through_grpc(locks, handler):
     method = grpc.unary_unary_rpc_method_handler(lambda *_: handler() or b"")
-    with ThreadPoolExecutor(1) as pool:
-        server = grpc.server(pool, interceptors=[UserLockInterceptor(locks, user=lambda *_: 1024)])
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("S", {"M": method})])
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        try:
-            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-                channel.unary_unary("/S/M")(b"", timeout=PATIENCE)
-        finally:
-            server.stop(None).wait()
+    with grpc_server(UserLockInterceptor(locks, user=lambda *_: 1024), Buy=method) as port:
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            channel.unary_unary("/Shop/Buy")(b"", timeout=PATIENCE)
 
 
 @pytest.mark.only("postgresql")
@@ -250,3 +243,35 @@ def test_every_adapter_is_covered(bank, rival, through):
     with pytest.raises(grpc.RpcError if through is through_grpc else LockLost):
         through(bank.locks, lambda: bank.credit(reached=lambda p: "write" in p and rival()))
     assert bank.gold() == 101
+
+
+@pytest.mark.only("postgresql")
+def test_a_reload_inside_unchecked_exempts_no_later_write(bank, rival):
+    with bank.locks.hold(1024), Session(bank.engine) as session:
+        with bank.locks.unchecked():
+            session.add(audit := Wallet(id=7, gold=0))
+            session.commit()
+            assert audit.id == 7
+        wallet = session.get(Wallet, 1024)
+        rival()
+        wallet.gold += 1
+        with pytest.raises(LockLost):
+            session.commit()
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("kind", ["another engine", "joined", "streaming", "the driver's own"])
+def test_an_adapter_leaves_these_transactions_open(bank, db, kind):
+    engine = new_engine(db.url) if kind == "another engine" else bank.engine
+    with engine.connect() as outer:
+        outer.begin()
+        with Session(binds={Wallet: outer if kind == "joined" else engine}) as session:
+            if kind == "the driver's own":
+                session.connection(bind_arguments={"mapper": Wallet})
+            else:
+                size = 1 if kind == "streaming" else None
+                session.scalars(select(Wallet).execution_options(yield_per=size))
+            with Turn() as turn:
+                turn.take(bank.locks, Rule("request"), lambda: 1024)
+                assert session.in_transaction()
+    engine.dispose()

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from tests.support import PATIENCE
-from tests.support.manual import DATABASE, FRAMEWORKS, OPERATIONS, examples_in
+from tests.support.manual import DATABASE, FRAMEWORKS, ONCE, OPERATIONS, examples_in
 from tests.support.web import EXAMPLES, at_once, fetch
 
 GAME = EXAMPLES / "game"
@@ -122,7 +122,9 @@ def test_shop_workers_that_share_no_lock_sell_one_sword(gunicorn, shop, tmp_path
     repeat_until_refused(tap_four_times)
 
 
-@pytest.mark.parametrize("page", [DATABASE, FRAMEWORKS, OPERATIONS], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [DATABASE, FRAMEWORKS, ONCE, OPERATIONS], ids=lambda page: page.name
+)
 def test_the_manual(server, tmp_path, page):
     # In a process of its own, as Django can be configured only once.
     script = "\n".join(["MIDDLEWARE, INSTALLED_APPS = [], []", *examples_in(page, server.url)])

@@ -1,0 +1,84 @@
+"""Once for a gRPC method: reading its key, and keeping its serialized reply."""
+
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from userlock import AnswerLost, KeyReused, LockUsageError, Once
+from userlock.adapter import BadKey, Transport, Turn
+
+_STATUSES = {
+    BadKey: (grpc.StatusCode.INVALID_ARGUMENT, "This call needs one key of 1 to 255 characters."),
+    KeyReused: (grpc.StatusCode.INVALID_ARGUMENT, "This key was used for a different call."),
+    AnswerLost: (
+        grpc.StatusCode.ALREADY_EXISTS,
+        "A call with this key has taken effect, but its reply is not available.",
+    ),
+}
+
+
+class _Serialized(bytes):
+    """A kept reply, which goes out as it is."""
+
+
+class _Codec:
+    def __init__(self, handler: Any) -> None:
+        self.dumps = handler.response_serializer or bytes
+        self.loads = _Serialized
+
+
+def serializer_for(handler: Any) -> Callable[[Any], bytes] | None:
+    serialize = handler.response_serializer
+
+    def unless_kept(reply: object) -> Any:
+        return bytes(reply) if isinstance(reply, _Serialized) else serialize(reply)
+
+    return serialize and unless_kept
+
+
+def call_once(
+    turn: Turn,
+    once: Once | None,
+    name: str,
+    handler: Any,
+    method: Callable[..., Any],
+    arguments: tuple[Any, ...],
+) -> Any:
+    request, context, *_ = arguments
+
+    def key() -> object:
+        keys = [value for each, value in context.invocation_metadata() if each == "idempotency-key"]
+        if len(keys) > 1:
+            raise BadKey("the metadata idempotency-key is repeated")
+        return keys[0] if keys else None
+
+    def payload() -> bytes:
+        # A stream of requests can't be read ahead of the method.
+        return b"%b\n%b" % (name.encode(), b"" if handler.request_streaming else _bytes_of(request))
+
+    try:
+        run = turn.start_run(Transport(once, key, payload, _Codec(handler)))
+    except (BadKey, AnswerLost, KeyReused) as error:
+        context.abort(*_STATUSES[type(error)])
+        raise
+    if run is None:
+        return method(*arguments)
+    if run.is_replay:
+        context.set_trailing_metadata([("idempotent-replayed", "true")])
+        return run.answer if handler.response_serializer else bytes(run.answer)
+    reply = (run.recover or method)(*arguments)
+    if handler.response_streaming:
+        run.keep_nothing("it is a stream")
+    elif context.code() in (None, grpc.StatusCode.OK):
+        run.keep(reply)
+    return reply
+
+
+def _bytes_of(request: Any) -> bytes:
+    if isinstance(request, bytes):
+        return request
+    if not hasattr(request, "SerializeToString"):
+        raise LockUsageError("this method's requests are not protobuf, so give Once a payload=")
+    serialized: bytes = request.SerializeToString(deterministic=True)
+    return serialized

@@ -1,0 +1,212 @@
+"""Once: whether a request with a key runs, is replayed or is refused, and what is kept of it."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any, NamedTuple
+
+from .._database.base import BaseDatabase
+from .._database.receipts import Found, Receipt
+from .._database.versions import row_id
+from .._errors import AnswerLost, BadKey, KeyReused, LockUsageError
+from .._events import Event, EventKind
+from .._log import log
+from .._once import Codec, Once, digest_of, key_text
+from .lease import Lease
+from .rule import Rule
+
+MAX_ANSWER = 2**20
+NEEDS_DATABASE = "once= keeps its receipts in your SQL database, so give the UserLock a database="
+
+_TEXT, _BYTES = b"t", b"b"  # an answer's first byte says which of the two its codec gave
+
+
+class Transport(NamedTuple):
+    """What a protocol such as HTTP adds to a handler's own `Once`."""
+
+    once: Once | None
+    """The adapter's setting, for a handler that has none of its own."""
+    key: Callable[[], object]
+    """Reads the request's own key, or gives None. That key is the same whatever the handler."""
+    payload: Callable[[], bytes]
+    """What a repeat must match, unless `Once` has a `payload`."""
+    codec: Codec
+    is_safe: bool = False
+    """The request changes nothing, as a GET, so no key is ever required of it."""
+
+
+class Run:
+    """One request that has a key, under its lock.
+
+    If `is_replay`, send `answer` and do not call the handler. Otherwise call `recover` if that is
+    set, or else the handler, and give the result to `keep` before the lock is released.
+    """
+
+    def __init__(
+        self,
+        database: BaseDatabase,
+        leases: Sequence[Lease],
+        label: str,
+        receipt: Receipt,
+        codec: Codec,
+    ) -> None:
+        assert leases[0]._versions is not None
+        self._database = database
+        self._leases = leases
+        self._versions = leases[0]._versions  # of the first user, whose key it is
+        self._label = label
+        self._receipt = receipt
+        self._codec = codec
+        self.is_replay = False
+        self.answer: Any = None
+        self.recover: Callable[..., Any] | None = None
+
+    def keep(self, result: object, *, only_if_committed: bool = False) -> None:
+        """Keep the answer for repeats. A failure is only logged, as the caller has its result.
+
+        `only_if_committed` is for a result that says "try again".
+        """
+        try:
+            checked = [lease._versions for lease in self._leases if lease._versions]
+            if not any(each.is_refused for each in checked) and not self._receipt.is_refused:
+                self._store(self._encode(result), only_if_committed)
+        except Exception as error:
+            self.keep_nothing(f"{type(error).__name__}: {error}")
+        finally:
+            self.end()
+
+    def keep_nothing(self, reason: str) -> None:
+        """Log that there is no answer to keep. What the handler still writes gets its receipt."""
+        log.warning("the answer of %r is not kept for a repeat: %s", self._label, reason)
+
+    def end(self) -> None:
+        """The handler is over, so later transactions of its block carry no receipt."""
+        if self._versions.receipts.get(self._receipt.id) is self._receipt:
+            del self._versions.receipts[self._receipt.id]
+
+    def _decide(self, recover: Callable[..., Any] | None) -> None:
+        acquisition, found = self._versions.acquisition, self._look_up()
+        if found is not None and not found.is_expired:
+            if found.payload != self._receipt.payload:
+                raise acquisition.error(KeyReused, "this key was used for a different request")
+            if self._decode(found):
+                event = Event(EventKind.REPLAYED, acquisition.user, self._label, acquisition.waited)
+                self._leases[0]._manager.reporter.emit(event)
+                return
+            if recover is None:
+                raise acquisition.error(
+                    AnswerLost,
+                    "a request with this key has committed, but its answer was not kept; "
+                    "look up its outcome, or give Once a recover=",
+                )
+            self.recover = recover
+        self._versions.receipts[self._receipt.id] = self._receipt
+
+    def _look_up(self) -> Found | None:
+        with self._database.borrow(self._versions.acquisition.user, to_write=False) as borrowed:
+            transaction, connection, _ = borrowed
+            found: Found | None = transaction._look_up(connection, self._versions, self._receipt)
+            return found
+
+    def _store(self, answer: bytes, only_if_committed: bool) -> None:
+        with self._database.borrow(self._versions.acquisition.user, to_write=True) as borrowed:
+            transaction, connection, is_callers = borrowed
+            keep = transaction._add_answer if is_callers else transaction._commit_answer
+            keep(connection, self._versions, self._receipt, answer, only_if_committed)
+
+    def _encode(self, result: object) -> bytes:
+        encoded = self._codec.dumps(result)
+        answer = _TEXT + encoded.encode() if isinstance(encoded, str) else _BYTES + encoded
+        if len(answer) > 1 + MAX_ANSWER:
+            raise ValueError(f"it has {len(answer) - 1:,} bytes, and the limit is {MAX_ANSWER:,}")
+        return answer
+
+    def _decode(self, found: Found) -> bool:
+        if found.answer is not None:
+            kind, encoded = found.answer[:1], found.answer[1:]
+            try:
+                self.answer = self._codec.loads(encoded.decode() if kind == _TEXT else encoded)
+                self.is_replay = True
+            except Exception as error:
+                log.warning("the kept answer of %r can't be read: %r", self._label, error)
+        return self.is_replay
+
+
+def start_run(
+    database: BaseDatabase | None,
+    leases: Sequence[Lease],
+    rule: Rule,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    transport: Transport | None = None,
+) -> Run | None:
+    """None for an ordinary request. `leases` start with the user's own, if it has a user."""
+    once, label = rule._once or (transport and transport.once), rule._options["label"]
+    if not once:
+        return None
+    if database is None:
+        raise LockUsageError(NEEDS_DATABASE)
+    if not leases or (versions := leases[0]._versions) is None:
+        return None
+
+    def read(source: Callable[..., object] | str) -> object:
+        if isinstance(source, str):
+            return rule._argument(source, args, kwargs, may_be_none=True)
+        return source(*args, **kwargs)
+
+    if once._key is not None:
+        key, scope = read(once._key), ["label", label]
+    elif transport is not None:
+        key, scope = transport.key(), ["header"]
+    else:
+        raise LockUsageError(f"the Once of {label!r} needs a key, as there is no header to read")
+    if key is None:
+        if once._required and not (transport and transport.is_safe):
+            raise BadKey(f"{label!r} requires a key, and this request has none")
+        return None
+    receipt_id = row_id(versions.acquisition.request.key, *scope, key_text(key))
+    if receipt_id in versions.receipts:
+        return None  # an adapter and a guard have both read the same marker
+
+    if once._payload is not None:
+        payload = read(once._payload)
+    else:
+        payload = transport.payload() if transport else None
+    receipt = Receipt(receipt_id, digest_of(payload), once._keep)
+    run = Run(database, leases, label, receipt, transport.codec if transport else once._codec)
+    run._decide(once._recover)
+    return run
+
+
+def call_once(
+    run: Run | None, call: Callable[[], Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Any:
+    """The result of `call()`, of `recover` in its place, or of the first request."""
+    if run is None:
+        return call()
+    if run.is_replay:
+        return run.answer
+    try:
+        result = call() if run.recover is None else run.recover(*args, **kwargs)
+    except BaseException:
+        run.end()
+        raise
+    if isinstance(result, GeneratorType):
+        run.keep_nothing("it is a stream")
+        return _ending(run, result)
+    if isinstance(result, CoroutineType | AsyncGeneratorType):  # which the caller refuses
+        run.end()
+    else:
+        run.keep(result)
+    return result
+
+
+def _ending(run: Run, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    def inside() -> Generator[Any, Any, Any]:
+        try:
+            yield
+            return (yield from generator)
+        finally:
+            run.end()
+
+    next(started := inside())  # a generator that has not started would skip its `finally`
+    return started
