@@ -18,6 +18,8 @@ from userlock._stores.waiters import waiters
 
 # The command never runs under the patch, and test_gevent.py needs it.
 collect_ignore = ["cli"] if PATCHED else ["runtime/test_gevent.py"]
+# These configure Django in another way than the frameworks' tests, so they run only when named.
+collect_ignore += ["integrations/databases"]
 
 
 def pytest_addoption(parser):
