@@ -35,7 +35,7 @@ class Releaser:
         """Release them in one round trip. What gets no answer is retried in the background."""
         stored, releases = [], []
         for acquisition in acquisitions:
-            release = self._drop_from_process(acquisition)
+            release = acquisition.pending_release()
             if release and acquisition.outage is None:
                 stored.append(acquisition)
                 releases.append(release)
@@ -43,7 +43,8 @@ class Releaser:
                 self._background[acquisition.server].put(release)
         if releases and (answers := self._store().release(releases)) != [True]:
             self._follow_up(stored, releases, answers)
-        for acquisition in acquisitions:
+        for acquisition in acquisitions:  # only now, as the next holder is waiting for the store
+            self._drop_from_process(acquisition)
             if acquisition.unreported:
                 self._reporter.report_end(acquisition)
             acquisition.finish()
@@ -74,18 +75,16 @@ class Releaser:
             elif not found and acquisition.entered_at and now() < acquisition.lasts_until:
                 acquisition.lose(Loss.TAKEN, Step.FIND_GONE)
 
-    def _drop_from_process(self, acquisition: Acquisition) -> Release | None:
-        """Returns what the store must be told."""
+    def _drop_from_process(self, acquisition: Acquisition) -> None:
         self._renewers[acquisition.server].forget(acquisition)
         self._table.leave(acquisition)
-        return acquisition.pending_release()
 
     def _clean_up_later(self, acquisition: Acquisition) -> Release | None:
-        release = self._drop_from_process(acquisition)
+        self._drop_from_process(acquisition)
         if acquisition.unreported:
             self._reporter.later(self._reporter.report_end, acquisition)
         acquisition.finish()
-        return release
+        return acquisition.pending_release()
 
 
 class _Background:

@@ -1,11 +1,10 @@
-"""The wait between tries, as tenacity's strategies: whether to retry, when to stop, how long."""
+"""The wait between tries, as tenacity's strategies: when to stop, and how long to sleep."""
 
 from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple, TypeAlias
 
-from tenacity import RetryCallState, Retrying, wait_fixed, wait_random_exponential
-from tenacity.retry import retry_base
+from tenacity import RetryCallState, Retrying, retry_always, wait_fixed, wait_random_exponential
 from tenacity.stop import stop_base
 from tenacity.wait import wait_base
 
@@ -27,15 +26,6 @@ class Blocked(NamedTuple):
     will_wake: bool = True
     holders: Sequence[Contender] = ()
     failure: StoreError | LockUsageError | None = None
-
-
-class RetryIfBlocked(retry_base):
-    def __call__(self, retry_state: RetryCallState) -> bool:
-        assert retry_state.outcome is not None
-        # Raised here, since tenacity would take an exception that is falsy for a success.
-        if (error := retry_state.outcome.exception()) is not None:
-            raise error
-        return retry_state.outcome.result() is not None
 
 
 class StopAtDeadline(stop_base):
@@ -78,7 +68,7 @@ class WaitAtMost(wait_base):
 
 def retry(
     try_again: Callable[[], Blocked | None],
-    first: Blocked,
+    blocked: Blocked,
     deadline: float,
     pace: RetryWait | None,
     sleep: Callable[[float], None],
@@ -86,14 +76,21 @@ def retry(
     """Go on from a first try that was blocked. Returns the last try's result."""
     # Made for each wait, as a Retrying keeps state that greenlets can't share.
     retrying = Retrying(
-        retry=RetryIfBlocked(),
+        retry=retry_always,
         stop=StopAtDeadline(deadline),
         wait=WaitAtMost(WaitForWakeUp() if pace is None else pace, deadline),
         sleep=sleep,
         retry_error_callback=_result_of,
     )
-    made_already = [first]
-    return retrying(lambda: made_already.pop() if made_already else try_again())
+    for attempt in retrying:
+        if attempt.retry_state.attempt_number > 1:
+            # Tenacity hears of blocked tries only. Recording a success would keep the user idle
+            # for a tenth of the hand-over, and an error is never retried.
+            if (result := try_again()) is None:
+                return None
+            blocked = result
+        attempt.retry_state.set_result(blocked)
+    return blocked
 
 
 def _result_of(retry_state: RetryCallState) -> Blocked:

@@ -109,8 +109,6 @@ class AcquireCall(Call):
 
 
 class RenewCall(Call):
-    """It also claims a reservation."""
-
     script, words = lua.RENEW, 5
     start = opening(script, words)
 
@@ -125,6 +123,19 @@ class RenewCall(Call):
 
     def result(self) -> bool | None:
         return None if isinstance(self.reply, RedisError) else bool(self.reply)
+
+
+class ClaimCall(Call):
+    """A renewal of a reservation makes it a lease. It reuses what its acquires have packed."""
+
+    script, words = lua.RENEW, 9
+    start = opening(script, words)
+
+    def __init__(self, request: Request, fence: int) -> None:
+        self.key = request.key
+        self.arguments = (
+            keys_and_entry(request) + number(fence) + number(milliseconds(request.lease))
+        )
 
 
 class ReleaseCall(Call):

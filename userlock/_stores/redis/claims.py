@@ -15,9 +15,9 @@ from ..._runtime import native
 from ..._runtime.clock import now
 from ..._runtime.mutex import synchronized
 from .. import base
-from ..base import Busy, Granted, Offer, Renewal, Request, margin
+from ..base import Busy, Granted, Offer, Request, margin
 from .batcher import Batcher, Batchers
-from .calls import Call, RenewCall
+from .calls import Call, ClaimCall
 from .connection import HUB_HAS_ENDED, Connection, read_reply
 from .server import Server
 from .wire import milliseconds
@@ -94,7 +94,7 @@ class ClaimSender:
     def claim(self, request: Request, queued: Busy, offer: Offer) -> Granted | None:
         if (seconds := _time_reserved(queued, offer)) < SHORTEST_RESERVATION:
             return None
-        call = RenewCall(Renewal(request, offer.fence, request.lease))
+        call = ClaimCall(request, offer.fence)
         batcher = self._batchers.for_caller()
         batcher.exchange([call])
         if isinstance(call.reply, RedisError):
