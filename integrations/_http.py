@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from userlock import LockBusy, LockUnavailable
 
+METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE")
+
 Refusal: TypeAlias = LockBusy | LockUnavailable
 
 

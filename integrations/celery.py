@@ -54,6 +54,15 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
             _wrappers.add(call)
             cls.__call__ = call  # type: ignore[method-assign]
 
+    def __getattr__(self, name: str) -> Any:
+        """Naming a base class drops the app's own, which in Django has `delay_on_commit`."""
+        found: Any = (
+            None if name.startswith("_") else inspect.getattr_static(self.app.Task, name, None)
+        )
+        if not hasattr(found, "__get__"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return found.__get__(self, type(self))
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call_locked(super().__call__, args, kwargs)
 

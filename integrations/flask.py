@@ -1,23 +1,26 @@
 """The lock around every view of a Flask application or blueprint."""
 
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 import click
 import flask
 from flask.typing import ResponseReturnValue
 from flask.views import MethodView
+from werkzeug.routing import Rule as Route
 
 from userlock import LockUsageError, Once, UserLike, UserLock, read_only
-from userlock.adapter import Rule, Run, Turn
+from userlock.adapter import Rule, Rules, Run, Turn
 
 from . import _idempotency
 from ._checks import check_arguments, check_once
 from ._fingerprint import Fingerprint
-from ._http import Refusal, problem_for
+from ._guests import check_cookie_name, user_or_guest
+from ._http import METHODS, Refusal, problem_for
 from ._idempotency import Answer
 
 __all__ = ["FlaskUserLock", "audit"]
@@ -31,7 +34,8 @@ class FlaskUserLock:
 
     `on_locked()` then drops what those hooks loaded, as `db.session.rollback` does.
     `on_refusal(error)` may give a response in place of the 429 or 503. With `once`, a request that
-    repeats an `Idempotency-Key` gets the first one's response.
+    repeats an `Idempotency-Key` gets the first one's response. With `guest_cookie`, a request that
+    has no user is locked under that cookie. `rules` marks views by the names that `audit` gives.
     """
 
     def __init__(
@@ -42,9 +46,14 @@ class FlaskUserLock:
         on_locked: Callable[[], object] | None = None,
         on_refusal: Callable[[Refusal], ResponseReturnValue | None] | None = None,
         once: Once | bool = False,
+        guest_cookie: str | None = None,
+        rules: Mapping[str, Callable[[Any], Any]] | None = None,
     ) -> None:
         check_arguments(locks, user, on_locked=on_locked, on_refusal=on_refusal)
         self._once = check_once(locks, once)
+        check_cookie_name(guest_cookie)
+        self._guest_cookie = guest_cookie
+        self._rules = Rules(rules)
         self._locks = locks
         self._user = user
         self._on_locked = on_locked
@@ -67,10 +76,15 @@ class FlaskUserLock:
 
     def _take(self, turn: Turn, rule: Rule) -> ResponseReturnValue | None:
         arguments = flask.request.view_args
-        answer = turn.take(self._locks, rule, self._user, (), arguments, on_refusal=self._refuse)
+        answer = turn.take(
+            self._locks, rule, self._user_or_guest, (), arguments, on_refusal=self._refuse
+        )
         if turn.leases and self._on_locked and not turn.refused:
             self._on_locked()
         return answer
+
+    def _user_or_guest(self) -> UserLike | None:
+        return user_or_guest(self._user(), self._locks, self._guest_cookie, flask.request.environ)
 
     def _refuse(self, refusal: Refusal) -> ResponseReturnValue:
         if self._on_refusal and (response := self._on_refusal(refusal)) is not None:
@@ -80,20 +94,28 @@ class FlaskUserLock:
 
 
 def audit(app: flask.Flask) -> list[tuple[str, str]]:
-    """Each "METHOD /path", and "locked", "scoped", "read-only" or "unlocked"."""
+    """Each "METHOD /path", and "locked", "scoped", "read-only" or "unlocked".
+
+    After them comes each of `rules` that matches no view, as an "unmatched rule".
+    """
     found = []
     for route in app.url_map.iter_rules():
         if route.endpoint not in app.view_functions:
             continue  # a redirect, or a rule that only builds URLs
-        is_covered = _lock_for(app, route.endpoint) is not None
+        lock = _lock_for(app, route.endpoint)
         view_class = getattr(app.view_functions[route.endpoint], "view_class", None)
         for method in route.methods or ["*"]:
             is_get = method == "HEAD" and "GET" in (route.methods or ())
             if (is_get and not hasattr(view_class, "head")) or _flask_answers(route, method):
                 continue
-            kind = _rule_for(app, route.endpoint, method).kind if is_covered else "unlocked"
+            kind = _rule_for(app, lock, route, method).kind if lock else "unlocked"
             found.append((f"{method} {route.rule}", kind))
-    return sorted(found)
+    names: dict[FlaskUserLock | None, list[str]] = {}
+    for route in app.url_map.iter_rules():
+        served = [f"{method} {route.rule}" for method in route.methods or METHODS]
+        names.setdefault(_lock_for(app, route.endpoint), []).extend(served)
+    unmatched = [line for lock in names if lock for line in lock._rules.unmatched(names[lock])]
+    return sorted(found) + unmatched
 
 
 @dataclass
@@ -135,7 +157,7 @@ class _ChokePoint:
         lock = route and _lock_for(self._app, route.endpoint)
         if not route or not lock or _flask_answers(route, request.method):
             return self._dispatch(*context)
-        rule = _rule_for(self._app, route.endpoint, request.method)
+        rule = _rule_for(self._app, lock, route, request.method)
         exchange = request.environ.get(_NAME)  # None in a test_request_context()
         with Turn() if exchange is None else nullcontext(exchange.turn) as turn:
             if (refusal := lock._take(turn, rule)) is not None:
@@ -191,12 +213,15 @@ def _lock_for(app: flask.Flask, endpoint: str) -> FlaskUserLock | None:
     return scopes.get(scope)
 
 
-def _rule_for(app: flask.Flask, endpoint: str, method: str) -> Rule:
+def _rule_for(app: flask.Flask, lock: FlaskUserLock, route: Route, method: str) -> Rule:
+    endpoint, by_rules = route.endpoint, lock._rules.marked(f"{method} {route.rule}")
     view = app.view_functions[endpoint]
     if (view_class := getattr(view, "view_class", None)) is None:
         blueprint, _, name = endpoint.rpartition(".")
         owner = app.blueprints.get(blueprint, app)
-        return Rule(endpoint, view, read_only=name == "static" and owner.has_static_folder)
+        return Rule(
+            endpoint, *by_rules, view, read_only=name == "static" and owner.has_static_folder
+        )
     marked = [view_class, view, view_class.dispatch_request]
     if issubclass(view_class, MethodView):
         # A subclass may add a method that writes, so it inherits no @read_only for all of them.
@@ -206,7 +231,7 @@ def _rule_for(app: flask.Flask, endpoint: str, method: str) -> Rule:
             marked.pop()
         name = "get" if method == "HEAD" and not hasattr(view_class, "head") else method.lower()
         marked += [getattr(view_class, name)] if hasattr(view_class, name) else []
-    return Rule(endpoint, *marked)
+    return Rule(endpoint, *by_rules, *marked)
 
 
 def _flask_answers(route: object, method: str) -> bool:

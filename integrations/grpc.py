@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, islice
 from math import inf
@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from userlock import LockBusy, LockUsageError, Once, UserLike, UserLock, UserLockError
-from userlock.adapter import Rule, Turn
+from userlock.adapter import Rule, Rules, Turn
 
 from ._checks import check_arguments, check_once
 from ._grpc_once import call_once, serializer_for
@@ -35,6 +35,7 @@ class UserLockInterceptor(grpc.ServerInterceptor):
 
     `on_refusal(request, context, error)` may abort the call with a status of your own. With
     `once`, a call that repeats the metadata `idempotency-key` gets the first one's reply.
+    `rules` marks methods by their full names, such as "/shop.Shop/Buy".
     """
 
     def __init__(
@@ -44,9 +45,11 @@ class UserLockInterceptor(grpc.ServerInterceptor):
         user: Callable[[Any, grpc.ServicerContext], UserLike | None],
         on_refusal: Callable[[Any, grpc.ServicerContext, Refusal], object] | None = None,
         once: Once | bool = False,
+        rules: Mapping[str, Callable[[Any], Any]] | None = None,
     ) -> None:
         check_arguments(locks, user, on_refusal=on_refusal)
         self._once = check_once(locks, once)
+        self._rules = Rules(rules)
         self._locks = locks
         self._user = user
         self._on_refusal = on_refusal
@@ -61,7 +64,8 @@ class UserLockInterceptor(grpc.ServerInterceptor):
         shape = _SHAPES[bool(handler.request_streaming), bool(handler.response_streaming)]
         method = getattr(handler, shape)
         servicer = getattr(method, "__self__", None)
-        rule = Rule(handler_call_details.method, type(servicer), method)
+        name = handler_call_details.method
+        rule = Rule(name, *self._rules.marked(name), type(servicer), method)
 
         @functools.wraps(method)
         def locked(request: Any, context: grpc.ServicerContext, *callback: object) -> Any:
@@ -72,7 +76,7 @@ class UserLockInterceptor(grpc.ServerInterceptor):
                 if callback and turn.leases:
                     raise LockUsageError("a non-blocking method would outlive its lock")
                 messages = iter(request) if handler.request_streaming else request
-                name, arguments = handler_call_details.method, (messages, context, *callback)
+                arguments = (messages, context, *callback)
                 result = call_once(turn, self._once, name, handler, method, arguments)
                 if handler.response_streaming and not callback:
                     return turn.cover(_stream(result, context))

@@ -18,7 +18,12 @@ class OpenTelemetryListener:
         self._tracer = trace.get_tracer("userlock", tracer_provider=tracer_provider)
 
     def __call__(self, event: Event) -> None:
-        if event.kind in (EventKind.ACQUIRED, EventKind.FAILED_OPEN, *_REFUSALS):
+        if event.kind in (
+            EventKind.ACQUIRED,
+            EventKind.FAILED_OPEN,
+            EventKind.OVERLAPPED,
+            *_REFUSALS,
+        ):
             self._record("userlock.wait", event, event.waited)
         elif event.kind is EventKind.LOST:
             self._record("userlock.lost", event, event.held)
@@ -30,6 +35,8 @@ class OpenTelemetryListener:
             "userlock.user": str(event.user),
             "userlock.label": event.label,
         }
+        if event.blocked_by is not None:
+            attributes["userlock.blocked_by"] = event.blocked_by
         span = self._tracer.start_span(
             name, attributes=attributes, start_time=now - int(seconds * 1e9)
         )

@@ -1,14 +1,26 @@
 """A listener that keeps Prometheus metrics. No label holds a user."""
 
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
 from userlock import Event, EventKind
 
 __all__ = ["PrometheusListener"]
 
+_SWEEP_INTERVAL = 10.0
 _MOST_LABELS = 500
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 7.5, 15, 60, 120)
-_ENDS_A_WAIT = (EventKind.ACQUIRED, EventKind.BUSY, EventKind.UNAVAILABLE, EventKind.FAILED_OPEN)
+_ENDS_A_WAIT = (
+    EventKind.OVERLAPPED,
+    EventKind.ACQUIRED,
+    EventKind.BUSY,
+    EventKind.UNAVAILABLE,
+    EventKind.FAILED_OPEN,
+)
 
 
 class PrometheusListener:
@@ -25,6 +37,13 @@ class PrometheusListener:
             )
             for name, about in [("wait", "Time spent waiting"), ("hold", "Time spent holding")]
         )
+        self._conflicts = Counter(
+            "userlock_conflicts",
+            "Requests that found their user held, by the holder's label",
+            ["label", "blocked_by"],
+            registry=registry,
+        )
+        self._swept = (0, 0.0)  # by which process, and when
         self._breakers = Gauge(
             "userlock_breaker_open",
             "1 while a server's circuit breaker is open",
@@ -36,12 +55,30 @@ class PrometheusListener:
     def __call__(self, event: Event) -> None:
         label = self._bounded(event.label)
         self._events.labels(event.kind.value, label).inc()
+        if event.blocked_by is not None:
+            self._conflicts.labels(label, self._bounded(event.blocked_by)).inc()
+        self._forget_dead_workers()
         if event.kind in _ENDS_A_WAIT:
             self._waits.labels(label).observe(event.waited)
         elif event.kind is EventKind.RELEASED:
             self._holds.labels(label).observe(event.held)
         elif event.kind in (EventKind.BREAKER_OPENED, EventKind.BREAKER_CLOSED):
             self._breakers.labels(event.label).set(event.kind is EventKind.BREAKER_OPENED)
+
+    def _forget_dead_workers(self) -> None:
+        """In multi-process mode, a worker that is killed would leave its breaker open for good."""
+        if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
+            return
+        pid, at = self._swept
+        if pid == os.getpid() and time.monotonic() < at + _SWEEP_INTERVAL:
+            return
+        self._swept = (os.getpid(), time.monotonic())
+        for file in Path(folder).glob("gauge_livemax_*.db"):
+            with suppress(ValueError, OverflowError, OSError):  # not a pid, or another user's
+                try:
+                    os.kill(int(file.stem.rpartition("_")[2]), 0)
+                except ProcessLookupError:
+                    file.unlink()
 
     def _bounded(self, label: str) -> str:
         """A label that somebody builds from an id would otherwise make series without end."""

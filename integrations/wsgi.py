@@ -12,6 +12,7 @@ from userlock.adapter import Rule, Run, Turn
 from . import _idempotency
 from ._checks import check_arguments, check_once
 from ._fingerprint import Fingerprint, content_length
+from ._guests import check_cookie_name, user_or_guest
 from ._http import Refusal, problem_for
 from ._idempotency import MAX_BODY, Answer
 
@@ -23,7 +24,8 @@ class UserLockMiddleware:
 
     Put it inside the middleware that authenticates. `on_refusal(environ, error)` may give a WSGI
     application that answers in place of the 429 or 503. With `once`, a request that repeats an
-    `Idempotency-Key` gets the first one's response.
+    `Idempotency-Key` gets the first one's response. With `guest_cookie`, a request that has no user
+    is locked under that cookie.
     """
 
     def __init__(
@@ -35,9 +37,12 @@ class UserLockMiddleware:
         read_only: Callable[[WSGIEnvironment], object] = lambda environ: False,
         on_refusal: Callable[[WSGIEnvironment, Refusal], WSGIApplication | None] | None = None,
         once: Once | bool = False,
+        guest_cookie: str | None = None,
     ) -> None:
         check_arguments(locks, user, read_only=read_only, on_refusal=on_refusal)
         self._once = check_once(locks, once)
+        check_cookie_name(guest_cookie)
+        self._guest_cookie = guest_cookie
         self._app = app
         self._label: str = getattr(app, "__name__", type(app).__name__)
         self._locks = locks
@@ -49,7 +54,7 @@ class UserLockMiddleware:
         rule = Rule(self._label, self._app, read_only=bool(self._read_only(environ)))
         with Turn() as turn:
             user, refuse = (
-                partial(self._user, environ),
+                partial(self._user_of, environ),
                 partial(self._refuse, environ, start_response),
             )
             answer = turn.take(self._locks, rule, user, (environ,), on_refusal=refuse)
@@ -64,6 +69,9 @@ class UserLockMiddleware:
             else:
                 body = _record(run, run.recover or self._app, environ, start_response)
             return turn.cover(body) if turn.leases else body
+
+    def _user_of(self, environ: WSGIEnvironment) -> UserLike | None:
+        return user_or_guest(self._user(environ), self._locks, self._guest_cookie, environ)
 
     def _refuse(
         self, environ: WSGIEnvironment, start_response: StartResponse, refusal: Refusal

@@ -18,6 +18,7 @@ from ._errors import (
     WouldDeadlock,
 )
 from ._events import Event, EventKind
+from ._mode import Mode
 from ._once import Once
 from ._outage import Decision, Outage
 from ._stores import Quorum
@@ -38,6 +39,7 @@ __all__ = [
     "LockTimeout",
     "LockUnavailable",
     "LockUsageError",
+    "Mode",
     "Once",
     "Outage",
     "QueueFull",

@@ -19,6 +19,9 @@ class EventKind(StrEnum):
     FAILED_OPEN = "failed_open"
     ANONYMOUS = "anonymous"
     READ_ONLY = "read_only"
+    OVERLAPPED = "overlapped"
+    SKIPPED = "skipped"
+    CONFLICTED = "conflicted"
     REPLAYED = "replayed"
     BREAKER_OPENED = "breaker_opened"
     BREAKER_CLOSED = "breaker_closed"
@@ -26,7 +29,10 @@ class EventKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """`waited` and `held` are seconds. A breaker's `label` names its server."""
+    """`waited` and `held` are seconds. A breaker's `label` names its server.
+
+    `blocked_by` is the label of the holder that was in the request's way, if one was.
+    """
 
     kind: EventKind
     user: User | None = None
@@ -34,6 +40,7 @@ class Event:
     waited: float = 0.0
     held: float = 0.0
     cause: BaseException | None = None
+    blocked_by: str | None = None
 
 
 Listener: TypeAlias = Callable[[Event], object]

@@ -1,5 +1,6 @@
 """Who a lock is for, and the Redis key that stands for them."""
 
+import hashlib
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
@@ -32,6 +33,15 @@ class User:
 
 
 _set_region, _set_id = vars(User)["region"].__set__, vars(User)["id"].__set__  # it is frozen
+
+
+class Guest(User):
+    """A visitor who is known by a cookie alone. Its id starts with `GUEST`."""
+
+    __slots__ = ()
+
+
+GUEST = "%guest-"  # a real user's key can't hold this, as there each "%" becomes "%25"
 
 UserLike: TypeAlias = User | tuple[Name, Name] | Name
 
@@ -99,6 +109,14 @@ def to_user(value: object, default_region: str | None) -> User:
     return User(default_region, value)
 
 
+def guest_with(cookie: str, region: str | None) -> Guest:
+    """The cookie may be a secret, so keys and logs get only a digest of it."""
+    digest = hashlib.sha256(cookie.encode(errors="surrogatepass")).hexdigest()
+    return Guest(region or "guest", GUEST + digest[:32])
+
+
 def key_of(prefix: str, user: User) -> str:
-    id_text = user.id if user.id.isalnum() else user.id.translate(_ID_ESCAPES)
+    id_text = user.id
+    if not id_text.isalnum() and not isinstance(user, Guest):
+        id_text = id_text.translate(_ID_ESCAPES)
     return f"{prefix}:{user.region}:{id_text}"

@@ -1,5 +1,6 @@
 """What every adapter is made of, for adapting a framework or a SQL library of your own."""
 
+import logging
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from itertools import chain
 from math import inf
@@ -10,14 +11,16 @@ from ._api.lease import Lease
 from ._api.lock import UserLock
 from ._api.ownership import PortableHoldings, owned, with_holdings
 from ._api.rule import Rule
+from ._api.rules import Rules
 from ._api.run import Run, Transport, call_once, start_run
 from ._api.transaction import Transaction
 from ._database.base import BaseDatabase
 from ._errors import BadKey, LockBusy, LockUnavailable
+from ._log import log_sparingly
 from ._runtime.watched_exit import WatchedExit
 from ._user import UserLike
 
-__all__ = ["BadKey", "BaseDatabase", "Rule", "Run", "Transaction", "Transport", "Turn"]
+__all__ = ["BadKey", "BaseDatabase", "Rule", "Rules", "Run", "Transaction", "Transport", "Turn"]
 
 T = TypeVar("T")
 
@@ -74,7 +77,7 @@ class Turn:
             if on_refusal is None:
                 raise
             self.refused = True
-            return on_refusal(refusal)
+            return _answer(refusal, on_refusal)
         return None
 
     def call(self, handler: Callable[[], T]) -> T:
@@ -152,3 +155,17 @@ class Turn:
             block._abandon()
 
     __del__ = _abandon
+
+
+def _answer(refusal: LockBusy | LockUnavailable, on_refusal: Callable[[Any], T]) -> T:
+    is_answered = True
+    try:
+        return on_refusal(refusal)
+    except BaseException as error:
+        is_answered = error is not refusal  # one that is raised again is the caller's to log
+        raise
+    finally:
+        if is_answered:
+            message = f"a request was refused with {type(refusal).__name__}: %r of %r: %s"
+            about = (refusal.label, str(refusal.user), refusal)
+            log_sparingly(message, *about, level=logging.WARNING)

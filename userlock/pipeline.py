@@ -1,7 +1,7 @@
 """A dispatcher for packet servers: every command passes the same behaviors to its handler."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -12,7 +12,7 @@ from ._api.lock import UserLock
 from ._errors import LockBusy, LockUnavailable, LockUsageError
 from ._options import check_callable
 from ._user import UserLike
-from .adapter import Rule, Turn
+from .adapter import Rule, Rules, Turn
 
 __all__ = ["Behavior", "LockBehavior", "Pipeline", "UnknownCommand"]
 
@@ -23,7 +23,9 @@ Behavior: TypeAlias = Callable[[Any, Callable[[Any], Any]], Any]
 """`(command, call_next) -> result`. It goes on with `call_next(command)`, or answers itself."""
 
 # Not carried by call_next, which a behavior that wraps the LockBehavior may replace.
-_sending: ContextVar[tuple[type, Rule] | None] = ContextVar("userlock.sending", default=None)
+_sending: ContextVar[tuple[type, Callable[[Any], Any]] | None] = ContextVar(
+    "userlock.sending", default=None
+)
 
 
 class UnknownCommand(LockUsageError, LookupError):
@@ -63,21 +65,18 @@ class Pipeline:
             raise UnknownCommand(
                 f"{kind.__name__} has no handler; add one with @pipeline.handler({kind.__name__})"
             )
-        return self._run(0, kind, self._rule(kind), command)
+        return self._run(0, kind, command)
 
     def audit(self) -> list[tuple[str, str]]:
         """Each command's name, and "locked", "scoped", "read-only" or "unlocked"."""
-        has_lock = any(isinstance(behavior, LockBehavior) for behavior in self._behaviors)
-        return sorted(
-            (kind.__name__, self._rule(kind).kind if has_lock else "unlocked")
-            for kind in self._handlers
-        )
+        lock = next((each for each in self._behaviors if isinstance(each, LockBehavior)), None)
+        found = [
+            (kind.__name__, lock._rule(kind, handler).kind if lock else "unlocked")
+            for kind, handler in self._handlers.items()
+        ]
+        return sorted(found) + (lock._rules.unmatched(name for name, _ in found) if lock else [])
 
-    def _rule(self, kind: type) -> Rule:
-        handler = self._handlers[kind]
-        return Rule(name_of(handler), kind, handler)
-
-    def _run(self, position: int, kind: type, rule: Rule, command: object) -> Any:
+    def _run(self, position: int, kind: type, command: object) -> Any:
         if type(command) is not kind:  # it could need another lock than the one taken
             raise LockUsageError(
                 f"a behavior replaced a {kind.__name__} with a {type(command).__name__}; "
@@ -85,10 +84,10 @@ class Pipeline:
             )
         is_behavior = position < len(self._behaviors)
         # Set at each step, as a behavior may call the next one later, or in another thread.
-        outer = _sending.set((kind, rule) if is_behavior else None)
+        outer = _sending.set((kind, self._handlers[kind]) if is_behavior else None)
         try:
             if is_behavior:
-                call_next = partial(self._run, position + 1, kind, rule)
+                call_next = partial(self._run, position + 1, kind)
                 return self._behaviors[position](command, call_next)
             return self._handlers[kind](command)
         finally:
@@ -99,6 +98,7 @@ class LockBehavior:
     """Runs the rest of the pipeline under the lock of `user(command)`. None is anonymous.
 
     If the lock is refused, `on_refusal(command, error)` gives the result. Without it, that raises.
+    `rules` marks handlers by the names of their commands' classes.
     """
 
     def __init__(
@@ -107,16 +107,18 @@ class LockBehavior:
         *,
         user: Callable[[Any], UserLike | None],
         on_refusal: Callable[[Any, LockBusy | LockUnavailable], Any] | None = None,
+        rules: Mapping[str, Callable[[Any], Any]] | None = None,
     ) -> None:
         check_callable("user", user)
         if on_refusal is not None:
             check_callable("on_refusal", on_refusal)
+        self._rules = Rules(rules)
         self._locks = locks
         self._user = user
         self._on_refusal = on_refusal
 
     def __call__(self, command: C, call_next: Callable[[C], Any]) -> Any:
-        rule = _rule_for(command, call_next)
+        rule = self._rule_for(command, call_next)
         with Turn() as turn:
             user, refuse = partial(self._user, command), partial(self._refuse, command)
             answer = turn.take(self._locks, rule, user, (command,), on_refusal=refuse)
@@ -135,9 +137,12 @@ class LockBehavior:
             raise refusal
         return self._on_refusal(command, refusal)
 
+    def _rule(self, kind: type, handler: Callable[[Any], Any], label: str = "") -> Rule:
+        return Rule(label or name_of(handler), *self._rules.marked(kind.__name__), kind, handler)
 
-def _rule_for(command: object, call_next: object) -> Rule:
-    kind, sending = type(command), _sending.get()
-    if sending is not None and sending[0] is kind:
-        return sending[1]
-    return Rule(kind.__name__, kind, call_next)  # another dispatcher, where that may be the handler
+    def _rule_for(self, command: object, call_next: Callable[[Any], Any]) -> Rule:
+        kind, sending = type(command), _sending.get()
+        if sending is not None and sending[0] is kind:
+            return self._rule(*sending)
+        # In another dispatcher, call_next may be the handler.
+        return self._rule(kind, call_next, kind.__name__)

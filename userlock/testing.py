@@ -1,10 +1,11 @@
 """For your own tests: a held lock, an outage, a lost lease or a rival's commit on demand."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context, copy_context
-from typing import NoReturn, ParamSpec, TypeVar, Unpack
+from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack
 
 import redis
 
@@ -14,6 +15,7 @@ from ._api.lock import UserLock
 from ._database.versions import Versions
 from ._errors import LockUsageError
 from ._events import Event, EventKind
+from ._mode import Mode
 from ._options import HoldOptions
 from ._outage import Decision
 from ._runtime.clock import now
@@ -52,7 +54,9 @@ def held_by_other(
         **options,
     }
     # In an empty context, so that the test is a stranger to it.
-    lease = Context().run(locks.hold(user, **settings).__enter__)
+    block: Any = locks.hold(user, **settings)
+    block._mode = Mode.ENFORCE  # whatever the lock's own
+    lease: Lease = Context().run(block.__enter__)
     try:
         yield lease
     finally:
@@ -136,18 +140,27 @@ def assert_runs_in_turn(
     calls: list[Future[R]] = []
     earlier = set(manager.waiters)
 
+    def call_handler() -> R:
+        try:
+            return handler(*args, **kwargs)
+        finally:
+            # Django opens a connection for each thread, and would fail to drop its test database.
+            if (django := sys.modules.get("django.db")) and sys.modules[
+                "django.conf"
+            ].settings.configured:
+                django.connections.close_all()
+
     def queued() -> list[Request]:
         for call in calls:
             if call.done():
-                call.result()
-                raise AssertionError(f"the handler ran while another request held {key!r}")
+                raise AssertionError(_why_not_queued(call.result(), key, events))
         new = [w.request for token, w in manager.waiters.copy().items() if token not in earlier]
         places = sum(len(manager.store.inspect(k).waiters) for k in {each.key for each in new})
         return new if min(len(new), places) >= len(calls) else []
 
     with _events_of(locks) as events, ThreadPoolExecutor(2) as pool, held_by_other(locks, user):
         for _ in range(2):
-            calls.append(pool.submit(copy_context().run, lambda: handler(*args, **kwargs)))
+            calls.append(pool.submit(copy_context().run, call_handler))
             requests = _wait_for(queued, _PATIENCE, f"the handler did not queue for {key!r}")
         # On another key, it waits for a user that the first call has taken on its way.
         first, second = requests[:2]
@@ -158,6 +171,21 @@ def assert_runs_in_turn(
         if event.kind is EventKind.LOST:
             raise AssertionError(f"a call lost its lock: {event.cause}")
     return results
+
+
+def _why_not_queued(result: object, key: str, events: list[Event]) -> str:
+    causes = {
+        EventKind.ANONYMOUS: "it had no user (in a Django TestCase, other threads can't see yours)",
+        EventKind.READ_ONLY: "it is read-only",
+        EventKind.SKIPPED: "its mode is off",
+        EventKind.OVERLAPPED: "its mode is observe",
+        EventKind.BUSY: "it was refused at once",
+        EventKind.UNAVAILABLE: "the store is unavailable",
+        EventKind.ACQUIRED: "it took another lock",
+    }
+    seen = [causes[e.kind] for e in events if e.kind in causes and e.label != "held_by_other"]
+    cause = seen[0] if seen else "it failed before it reached the lock, or it takes none"
+    return f"the handler gave {result!r} without waiting for {key!r}, as {cause}"
 
 
 @contextmanager

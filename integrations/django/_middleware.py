@@ -17,9 +17,10 @@ from django.http import (
     StreamingHttpResponse,
 )
 
-from userlock import LockLost
+from userlock import LockLost, UserLike
 from userlock.adapter import Turn
 
+from .._guests import user_or_guest
 from .._http import Refusal, problem_for
 from . import _once
 from ._freshness import reload_user_and_session
@@ -73,16 +74,25 @@ class UserLockMiddleware:
     def process_view(
         self, request: HttpRequest, view: View, args: Any, kwargs: Any
     ) -> HttpResponseBase | None:
-        locks, user, *_ = configuration()
+        settings = configuration()
         turn: Turn = vars(request)[_TURN]
-        rule = rule_for(view, request.method or "")
+        route = request.resolver_match.route if request.resolver_match else ""
+        rule = rule_for(view, request.method or "", f"/{route.removeprefix('^')}", settings.rules)
         is_read_only = rule.kind == "read-only"
         seen_as = request if is_read_only else authenticated(request, view, args, kwargs)
+
+        def user_of_request() -> UserLike | None:
+            if seen_as is None:
+                return None
+            user = settings.user(seen_as)
+            vars(request)[_UNSEEN] = user is None and seen_as is request
+            return user_or_guest(user, settings.locks, settings.guest_cookie, request.META)
+
         try:
             refusal = turn.take(
-                locks,
+                settings.locks,
                 rule,
-                lambda: None if seen_as is None else user(seen_as),
+                user_of_request,
                 (seen_as, *args),
                 kwargs,
                 on_refusal=partial(_refuse, request),
@@ -93,12 +103,11 @@ class UserLockMiddleware:
             return answer
         if refusal is not None:
             return refusal
-        vars(request)[_UNSEEN] = not turn.leases and not is_read_only and seen_as is request
         if turn.leases:
             vars(request)[_CLEAN_UP].enter_context(no_commit_once_lost(turn))
             reload_user_and_session(request)
-            if on_locked := configuration().on_locked:
-                on_locked(request)
+            if settings.on_locked:
+                settings.on_locked(request)
         try:
             return _once.start(request, turn, view, args, kwargs)
         except Exception as error:  # as from a `once=` that reads malformed JSON

@@ -12,15 +12,19 @@ from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
 from userlock import LockUsageError, Once, UserLike, UserLock
+from userlock.adapter import Rules
 
 from .._checks import check_arguments, check_once
+from .._guests import check_cookie_name
 from .._http import Refusal
 from ._database import Database
 
 _OF_THE_LOCK = [name.upper() for name in inspect.signature(UserLock).parameters if name != "redis"]
-_KEYS = ["URL", "USER", "ONCE", "ON_LOCKED", "ON_REFUSAL", *_OF_THE_LOCK]
+_KEYS = ["URL", "USER", "GUEST_COOKIE", "RULES", "ONCE", "ON_LOCKED", "ON_REFUSAL", *_OF_THE_LOCK]
 _IMPORTABLE = (
     "USER",
+    "MODE",
+    "RULES",
     "ONCE",
     "ON_LOCKED",
     "ON_REFUSAL",
@@ -38,6 +42,8 @@ class Configuration(NamedTuple):
     on_locked: Callable[[HttpRequest], object] | None
     database: Database | None
     once: Once | None
+    guest_cookie: str | None
+    rules: Rules
 
 
 _built: dict[str, Configuration] = {}
@@ -85,9 +91,13 @@ def _build(given: object) -> Configuration:
         alias = _imported(alias)
     database = None if alias is None else Database(alias)
     once = values.pop("once", False)
+    guest_cookie, rules = values.pop("guest_cookie", None), Rules(values.pop("rules", None))
+    check_cookie_name(guest_cookie)
     locks = UserLock(values.pop("url"), database=database, **values)
     check_arguments(locks, user, on_refusal=on_refusal, on_locked=on_locked)
-    return Configuration(locks, user, on_refusal, on_locked, database, check_once(locks, once))
+    return Configuration(
+        locks, user, on_refusal, on_locked, database, check_once(locks, once), guest_cookie, rules
+    )
 
 
 def _imported(value: Any) -> Any:

@@ -25,6 +25,10 @@ _COME_FIRST = {
 
 @checks.register("userlock")
 def check_set_up(**_: object) -> list[checks.CheckMessage]:
+    # Importing the package registers this check, also in a project that does not use the lock.
+    is_listed = any(name.startswith(__package__ or "") for name in settings.INSTALLED_APPS)
+    if not (hasattr(settings, "USERLOCK") or is_listed or is_installed()):
+        return []
     return [*_check_settings(), *_check_order()]
 
 

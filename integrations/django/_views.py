@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponseBase, JsonResponse
 
-from userlock.adapter import Rule
+from userlock.adapter import Rule, Rules
 
 View: TypeAlias = Callable[..., Any]
 
@@ -35,19 +35,22 @@ def handler_of(view: View, method: str) -> View | None:
         if name in allowed and (handler := getattr(view_class, actions.get(name, name), None)):
             # @api_view keeps the function in a closure only, and copies none of its attributes.
             if getattr(handler, "__qualname__", "").startswith("api_view."):
-                handler = inspect.getclosurevars(handler).nonlocals["func"]
+                # A schema's decorator may have wrapped that handler in turn.
+                nonlocals = inspect.getclosurevars(inspect.unwrap(handler)).nonlocals
+                handler = nonlocals.get("func", handler)
             found: View = handler
             return found
     return None
 
 
-def rule_for(view: View, method: str) -> Rule:
+def rule_for(view: View, method: str, route: str, rules: Rules) -> Rule:
+    by_rules = rules.marked(f"{method} {route}")
     view_class = class_of(view)
     if not hasattr(view_class, "dispatch"):
-        return Rule(getattr(view, "__name__", type(view).__name__), view)
+        return Rule(getattr(view, "__name__", type(view).__name__), *by_rules, view)
     handler = handler_of(view, method)
     if handler is None:
-        return Rule(view_class.__name__, view_class, view)
+        return Rule(view_class.__name__, *by_rules, view_class, view)
     name = getattr(handler, "__name__", method.lower())
     label = name if name == view_class.__name__ else f"{view_class.__name__}.{name}"
     marked = [view_class, view, handler]
@@ -58,7 +61,7 @@ def rule_for(view: View, method: str) -> Rule:
         marked += [
             getattr(view_class, n) for n in _PASSES_TO.get(name, ()) if hasattr(view_class, n)
         ]
-    return Rule(label, *marked)
+    return Rule(label, *by_rules, *marked)
 
 
 def authenticated(request: HttpRequest, view: View, args: Any, kwargs: Any) -> Any:

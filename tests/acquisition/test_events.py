@@ -55,7 +55,15 @@ def test_a_hold_that_waited(locks, heard, events):
         until_queued(locks)
     waited = request.result().waited
     acquired, released = events
-    assert dataclasses.astuple(acquired) == ("acquired", ("KR", "1024"), "buy", waited, 0, None)
+    assert dataclasses.astuple(acquired) == (
+        "acquired",
+        ("KR", "1024"),
+        "buy",
+        waited,
+        0,
+        None,
+        "held_by_other",
+    )
     assert (released.kind, released.user, released.waited) == ("released", User(*USER), waited)
     assert released.held >= 0.02
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -5,8 +5,16 @@ from math import inf
 from os import getpid
 
 from .._contender import Contender
-from .._errors import LockTimeout, LockUnavailable, LockUsageError, QueueFull, WouldDeadlock
+from .._errors import (
+    LockBusy,
+    LockTimeout,
+    LockUnavailable,
+    LockUsageError,
+    QueueFull,
+    WouldDeadlock,
+)
 from .._log import log_sparingly
+from .._mode import Mode
 from .._outage import Decision, Outage, decide
 from .._runtime.clock import now
 from .._stores import base
@@ -14,7 +22,7 @@ from .._stores.base import Answer, Busy, Failed, Granted, StoreDown, StoreError,
 from .._stores.waiters import Waiter
 from .acquisition import RENEWALS_PER_LEASE, Acquisition
 from .manager import LockManager
-from .refusals import busy_error
+from .refusals import busy_error, in_the_way
 from .retrying import Blocked, retry
 from .states import State, Step
 
@@ -41,7 +49,7 @@ class Acquirer(Waiter):
         self.request = acquisition.request
         self._last: Answer | None = None  # to the last try, also if that failed
 
-    def acquire(self, earlier_outage: StoreDown | None) -> None:
+    def acquire(self, earlier_outage: StoreError | LockUsageError | None) -> None:
         """Return once the acquisition has entered. On an error, the caller must give it up.
 
         `earlier_outage` is the one under which the block's previous user failed open. Past their
@@ -62,6 +70,27 @@ class Acquirer(Waiter):
             raise self._unavailable(blocked.failure)
         if blocked:
             raise self._refusal(LockTimeout, blocked.holders)
+
+    def run_regardless(self, earlier_outage: StoreError | LockUsageError | None) -> None:
+        """In place of `acquire`, for the modes that never wait: OBSERVE tries once, and OFF not."""
+        acquisition, manager = self._acquisition, self._manager
+        self._deadline, self._is_in_order = self._started, None
+        if acquisition.mode is Mode.OBSERVE:
+            if (blocked := self._try(Failed(earlier_outage) if earlier_outage else None)) is None:
+                return
+            if blocked.failure:
+                if not isinstance(blocked.failure, StoreDown):  # an outage is logged by its breaker
+                    log_sparingly("requests run without the lock: %s", blocked.failure)
+                acquisition.outage = blocked.failure
+                acquisition.step(Step.FAIL_OPEN)
+                manager.table.force(acquisition)
+                self._enter()
+                return
+            acquisition.overlap = self._refusal(LockTimeout, blocked.holders)
+            self._withdraw()
+        manager.table.force(acquisition)  # where a nested block will look for it
+        if not acquisition.skip(self._started):
+            self._raise_if_stopped()
 
     def _try(self, known_answer: Answer | None = None) -> Blocked | None:
         """Take the lock and return None, or say what is in the way, or raise a refusal."""
@@ -103,7 +132,7 @@ class Acquirer(Waiter):
         if isinstance(answer, Busy):
             if answer.queue_full:
                 raise self._refusal(QueueFull, answer.holders)
-            self._raise_if_out_of_order(answer.holders)
+            self._note_blocked(answer.holders)
             recheck = answer.recheck if queue else 0
             return Blocked(tried_at, recheck, answer.will_wake, answer.holders)
 
@@ -112,7 +141,7 @@ class Acquirer(Waiter):
         if is_aged and age >= answer.seconds - margin(answer.seconds):
             return Blocked(tried_at, recheck=0)
         if not table.enter(acquisition):
-            self._raise_if_out_of_order()
+            self._note_blocked(table.describe(acquisition.name))
             return Blocked(tried_at, min(base.POLL, answer.seconds / RENEWALS_PER_LEASE))
         self._enter()
         return None
@@ -138,16 +167,21 @@ class Acquirer(Waiter):
     def _enter(self) -> None:
         acquisition, manager = self._acquisition, self._manager
         if acquisition.outage is not None:
-            # Its place, or a grant that it never heard of, would hold up other processes.
-            manager.releaser.withdraw(acquisition)
-            acquisition.answer, acquisition.in_doubt = None, False
+            self._withdraw()
         if not acquisition.enter(self._started):
             self._raise_if_stopped()
         manager.renewers[acquisition.server].watch(acquisition)
 
+    def _withdraw(self) -> None:
+        """Its place, or a grant that it won't use, would hold up other processes."""
+        self._manager.releaser.withdraw(self._acquisition)
+        self._acquisition.answer, self._acquisition.in_doubt = None, False
+
     def _should_fail_open(self, failed: Failed) -> bool:
         """If so, the acquisition is now FAILING_OPEN. Raises if the policy is to fail closed."""
         acquisition, error = self._acquisition, failed.error
+        if acquisition.mode is Mode.OBSERVE:  # which asks no policy
+            return False
         if isinstance(error, LockUsageError):
             raise error
         if not isinstance(error, StoreDown):
@@ -176,13 +210,17 @@ class Acquirer(Waiter):
 
     def _wait_to_fail_open(self, tried_at: float) -> Blocked:
         acquisition = self._acquisition
-        self._raise_if_out_of_order()
+        self._note_blocked(self._manager.table.describe(acquisition.name))
         ahead = self._manager.table.waiters_ahead_of(acquisition)
         if tried_at < self._deadline and ahead >= acquisition.options.max_waiters:
             raise self._refusal(QueueFull)
         return Blocked(tried_at, base.POLL)
 
-    def _raise_if_out_of_order(self, holders: Sequence[Contender] = ()) -> None:
+    def _note_blocked(self, holders: Sequence[Contender]) -> None:
+        """Raises if waiting for them could deadlock."""
+        acquisition = self._acquisition
+        if holders and acquisition.blocked_by is None:
+            acquisition.blocked_by = in_the_way(self.request.scope, holders)[0].label
         if self._is_in_order is not None and not self._is_in_order():
             raise self._refusal(WouldDeadlock, holders)
         self._is_in_order = None
@@ -201,7 +239,7 @@ class Acquirer(Waiter):
 
     def _refusal(
         self, kind: type[LockTimeout | QueueFull | WouldDeadlock], holders: Sequence[Contender] = ()
-    ) -> Exception:
+    ) -> LockBusy:
         holders = holders or self._manager.table.describe(self._acquisition.name)
         return busy_error(kind, self._acquisition, holders, now() - self._started)
 

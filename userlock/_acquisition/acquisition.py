@@ -6,14 +6,15 @@ from math import inf
 from os import getpid
 from typing import Any, TypeVar
 
-from .._errors import LockLost, UserLockError
+from .._errors import LockBusy, LockLost, LockUsageError, UserLockError
 from .._events import EventKind
+from .._mode import Mode
 from .._options import Options
 from .._runtime import native
 from .._runtime.clock import now
 from .._runtime.mutex import synchronized
 from .._runtime.process import Process
-from .._stores.base import Busy, Claim, Granted, Release, Request, StoreDown, margin, needs_release
+from .._stores.base import Busy, Claim, Granted, Release, Request, StoreError, margin, needs_release
 from .._user import User
 from .states import RUNNING, TRANSITIONS, State, Step
 
@@ -37,18 +38,25 @@ class Acquisition:
     """
 
     __slots__ = (
-        "_claim", "_loss", "_mutex", "_renew_at", "answer", "asked_at", "due", "ended_at",
-        "entered_at", "in_doubt", "leases", "max_hold_at", "name", "options", "outage", "process",
-        "request", "server", "state", "taker", "unreported", "user", "valid_until", "versions",
-        "waited",
+        "_claim", "_loss", "_mutex", "_renew_at", "answer", "asked_at", "blocked_by", "due",
+        "ended_at", "entered_at", "in_doubt", "leases", "max_hold_at", "mode", "name", "options",
+        "outage", "overlap", "process", "request", "server", "state", "taker", "unreported", "user",
+        "valid_until", "versions", "waited",
     )  # fmt: skip
 
     def __init__(
-        self, request: Request, user: User, options: Options, address: str, process: Process
+        self,
+        request: Request,
+        user: User,
+        options: Options,
+        mode: Mode,
+        address: str,
+        process: Process,
     ) -> None:
         self.request = request
         self.user = user
         self.options = options
+        self.mode = mode
         self.name = (address, request.key)  # equal for acquisitions of the same lock
         self.process = process
         self.taker = native.running_task()  # whose stack is logged if the lock is lost
@@ -58,7 +66,9 @@ class Acquisition:
         self.server = ""  # that the last try went to
         self.asked_at = 0.0  # when that answer was asked for
         self.in_doubt = False  # an acquire went unanswered, and may have run or may yet
-        self.outage: StoreDown | None = None  # under which it fails open
+        self.outage: StoreError | LockUsageError | None = None  # under which it fails open
+        self.overlap: LockBusy | None = None  # the refusal that an observer would have met
+        self.blocked_by: str | None = None  # the label of the first holder in its way
         self.entered_at: float | None = None
         self.waited = 0.0
 
@@ -74,8 +84,8 @@ class Acquisition:
         self._loss: Loss | None = None
 
         self.versions: dict[Hashable, Any] = {}  # what checked commits have read, by database
-        self.unreported: dict[EventKind, bool] = {}
-        """Events that are owed to the listeners. The thread that pops one reports it."""
+        self.unreported: dict[EventKind, int] = {}
+        """How many of each event are owed to the listeners. The thread that pops one reports it."""
 
     @property
     def is_inherited(self) -> bool:
@@ -121,9 +131,18 @@ class Acquisition:
         return has_entered
 
     @synchronized
+    def skip(self, started: float) -> bool:
+        """Start the block without the lock, and so without clocks. False if it was cancelled."""
+        if has_entered := self._step(Step.SKIP):
+            self.entered_at = self.asked_at = now()
+            self.waited = self.entered_at - started
+        return has_entered
+
+    @synchronized
     def restart_max_hold(self, starts_at: float) -> None:
-        self.max_hold_at = starts_at + self.options.max_hold
-        self.due = min(self._renew_at, self.max_hold_at)
+        if self.state is not State.UNLOCKED:
+            self.max_hold_at = starts_at + self.options.max_hold
+            self.due = min(self._renew_at, self.max_hold_at)
 
     @synchronized
     def extend(self, asked_at: float, seconds: float) -> None:
@@ -157,7 +176,7 @@ class Acquisition:
     def lose(self, reason: Loss, step: Step = Step.LOSE) -> None:
         if self._loss is None and (self.state, step) in TRANSITIONS:
             self._loss = reason
-            self.unreported[EventKind.LOST] = True
+            self.unreported[EventKind.LOST] = 1
             self._step(step)
 
     def is_on_last_lease(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .._events import Listener
+from .._mode import Mode, ModeHook
 from .._options import Options
 from .._runtime.process import this_process
 from .._scope import WHOLE_USER, Scope
@@ -27,11 +28,13 @@ class LockManager:
         namespace: str,
         timeout: float,
         retry_wait: RetryWait | None,
+        mode: Mode | ModeHook,
         listeners: tuple[Listener, ...],
     ) -> None:
         self.address = backend.address
         self.namespace = namespace
         self.retry_wait = retry_wait
+        self.mode = mode
         self.table, self.waiters = table.get(), waiters.get()
         self.reporter = Reporter(listeners)
         self.store = backend.open(self.reporter.report_breaker)
@@ -41,12 +44,12 @@ class LockManager:
         self.renewers = PerServer(lambda: Renewer(lambda: self.store, self.reporter, timeout))
         self.releaser = Releaser(lambda: self.store, self.renewers, self.reporter, timeout)
 
-    def new_acquisition(self, key: str, user: User, options: Options) -> Acquisition:
+    def new_acquisition(self, key: str, user: User, options: Options, mode: Mode) -> Acquisition:
         _, lease, max_hold, max_waiters, _, resources, shared, label = options
         scope = Scope(resources, shared) if resources or shared else WHOLE_USER
         token, lease = self._tokens.new(), lease if lease < max_hold else max_hold
         request = Request(key, token, scope, label, lease, max_waiters, self._process.pid)
-        return Acquisition(request, user, options, self.address, self._process)
+        return Acquisition(request, user, options, mode, self.address, self._process)
 
     def restart_max_hold(self, acquisitions: Sequence[Acquisition], starts_at: float) -> None:
         for acquisition in acquisitions:

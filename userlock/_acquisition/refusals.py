@@ -22,11 +22,7 @@ def busy_error(
     kind: type[LockBusy], acquisition: Acquisition, holders: Sequence[Contender], waited: float
 ) -> LockBusy:
     request = acquisition.request
-    conflicting = [
-        each for each in holders if request.scope.conflicts_with(Scope(each.resources, each.shared))
-    ]
-    # If none conflicts, the request stood behind a waiter that these holders keep out.
-    holders = conflicting or holders
+    holders = in_the_way(request.scope, holders)
     names = [_name(holder) for holder in holders[:MOST_NAMED]]
     names += [f"{len(holders) - MOST_NAMED} more"] * (len(holders) > MOST_NAMED)
     held_by = f", held by {' and '.join(names)}" if names else ""
@@ -36,6 +32,12 @@ def busy_error(
     error = acquisition.error(kind, message, waited)
     error.holders = tuple(holders)
     return error
+
+
+def in_the_way(scope: Scope, holders: Sequence[Contender]) -> Sequence[Contender]:
+    """If none conflicts, the request stood behind a waiter that these holders keep out."""
+    conflicting = [h for h in holders if scope.conflicts_with(Scope(h.resources, h.shared))]
+    return conflicting or holders
 
 
 def _name(holder: Contender) -> str:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from .._events import Event, EventKind, Listener
 from .._log import log, log_sparingly
+from .._mode import Mode
 from .._runtime.blocking import may_block
 from .._runtime.clock import now
 from .._runtime.worker import Worker, wait_until
@@ -51,12 +52,17 @@ class Reporter:
             self.emit(event)
 
     def report_start(self, acquisition: Acquisition) -> None:
-        acquisition.unreported[EventKind.RELEASED] = True
-        about = (acquisition.user, acquisition.options.label, acquisition.waited)
-        if (outage := acquisition.outage) is None:
-            self.emit(Event(EventKind.ACQUIRED, *about))
-        else:
-            self.emit(Event(EventKind.FAILED_OPEN, *about, cause=outage.__cause__ or outage))
+        kind, cause = EventKind.ACQUIRED, acquisition.overlap or acquisition.outage
+        if acquisition.mode is Mode.OFF:
+            kind = EventKind.SKIPPED
+        elif acquisition.overlap is not None:
+            kind = EventKind.OVERLAPPED
+        elif acquisition.outage is not None:
+            kind = EventKind.FAILED_OPEN
+        if kind is not EventKind.SKIPPED:
+            acquisition.unreported[EventKind.RELEASED] = 1
+        about = (acquisition.user, acquisition.options.label, acquisition.waited, 0.0)
+        self.emit(Event(kind, *about, cause and (cause.__cause__ or cause), acquisition.blocked_by))
 
     def report_loss(self, acquisition: Acquisition) -> None:
         """Report it once, from whichever thread gets here first."""
@@ -72,6 +78,8 @@ class Reporter:
     def report_end(self, acquisition: Acquisition) -> None:
         """Safe to repeat."""
         self.report_loss(acquisition)
+        for _ in range(acquisition.unreported.pop(EventKind.CONFLICTED, 0)):
+            self._emit_with_times(EventKind.CONFLICTED, acquisition)
         if acquisition.unreported.pop(EventKind.RELEASED, False):
             self._emit_with_times(EventKind.RELEASED, acquisition)
 

@@ -14,6 +14,8 @@ class State(StrEnum):
     """Its block runs under the lock."""
     DEGRADED = auto()
     """Its block runs without the lock, having failed open."""
+    UNLOCKED = auto()
+    """Its block runs without the lock, as the mode is OFF, or is OBSERVE and the user was busy."""
     LOST = auto()
     """Its block still runs, and another request may be running too."""
     RELEASING = auto()
@@ -26,6 +28,7 @@ class Step(StrEnum):
     FAIL_OPEN = auto()
     STOP_FAILING_OPEN = auto()
     ENTER = auto()
+    SKIP = auto()
     GIVE_UP = auto()
     LOSE = auto()
     END = auto()
@@ -39,6 +42,7 @@ TRANSITIONS = {
     (State.WAITING, Step.FAIL_OPEN): State.FAILING_OPEN,
     (State.FAILING_OPEN, Step.STOP_FAILING_OPEN): State.WAITING,
     (State.FAILING_OPEN, Step.ENTER): State.DEGRADED,
+    (State.WAITING, Step.SKIP): State.UNLOCKED,
     (State.WAITING, Step.GIVE_UP): State.RELEASING,
     (State.FAILING_OPEN, Step.GIVE_UP): State.RELEASING,
     (State.CANCELLED, Step.GIVE_UP): State.RELEASING,
@@ -47,6 +51,8 @@ TRANSITIONS = {
     (State.FAILING_OPEN, Step.END): State.CANCELLED,
     (State.HELD, Step.LOSE): State.LOST,
     (State.DEGRADED, Step.LOSE): State.LOST,
+    (State.UNLOCKED, Step.LOSE): State.LOST,  # another run has committed for its key
+    (State.UNLOCKED, Step.END): State.RELEASING,
     (State.HELD, Step.END): State.RELEASING,
     (State.DEGRADED, Step.END): State.RELEASING,
     (State.LOST, Step.END): State.RELEASING,
@@ -57,5 +63,5 @@ TRANSITIONS = {
 """A step that is not listed for a state does nothing. So steps are safe to repeat, and when two
 threads race, the second finds that its step no longer applies."""
 
-RUNNING = frozenset([State.HELD, State.DEGRADED, State.LOST])
+RUNNING = frozenset([State.HELD, State.DEGRADED, State.UNLOCKED, State.LOST])
 OVER = frozenset([State.CANCELLED, State.RELEASING, State.RELEASED])

@@ -7,7 +7,7 @@ from .._runtime.mutex import not_reentrant
 from .._runtime.process import PerProcess
 from .._stores.waiters import wake
 from .acquisition import Acquisition
-from .states import OVER, RUNNING
+from .states import OVER, RUNNING, State
 
 
 class LockTable:
@@ -24,6 +24,11 @@ class LockTable:
         # This is a single step, so the usual case needs no mutex.
         is_alone = self._locks.setdefault(acquisition.name, alone) is alone
         return is_alone or self._enter_among_others(acquisition)
+
+    @not_reentrant
+    def force(self, acquisition: Acquisition) -> None:
+        """Let it in whatever is in the way."""
+        self._locks.setdefault(acquisition.name, {})[acquisition] = True
 
     @not_reentrant
     def leave(self, acquisition: Acquisition) -> None:
@@ -68,7 +73,9 @@ class LockTable:
 
 
 def _is_in_the_way(other: Acquisition, new: Acquisition, *, is_in: bool, is_earlier: bool) -> bool:
-    if other.state in OVER or not other.request.scope.conflicts_with(new.request.scope):
+    if other.state in OVER or other.state is State.UNLOCKED:
+        return False
+    if not other.request.scope.conflicts_with(new.request.scope):
         return False
     failing_open = [each.outage is not None for each in (other, new)]
     if not is_in:

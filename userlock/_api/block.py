@@ -14,6 +14,8 @@ from .._acquisition.states import Step
 from .._database.base import BaseDatabase
 from .._errors import LockBusy, LockUnavailable, LockUsageError
 from .._events import Event, EventKind
+from .._log import log_sparingly
+from .._mode import Mode, ask
 from .._options import Options
 from .._runtime import blocking
 from .._runtime.clock import now
@@ -22,7 +24,7 @@ from .._runtime.watched_exit import WatchedExit
 from .._scope import Scope
 from .._user import User
 from .lease import Lease, release, release_later
-from .ownership import Holdings, holdings_of, owned
+from .ownership import Holdings, holdings_of, innermost, owned
 
 T = TypeVar("T")
 
@@ -35,7 +37,7 @@ class Block(Generic[T]):
 
     __slots__ = (
         "__weakref__", "_database", "_entered", "_exit_watch", "_is_again", "_leases", "_manager",
-        "_options", "_result", "_users",
+        "_mode", "_options", "_result", "_users",
     )  # fmt: skip
 
     def __init__(
@@ -51,6 +53,7 @@ class Block(Generic[T]):
         self._users = users
         self._options = options
         self._result = result
+        self._mode: Mode | None = None  # None leaves it to the lock's setting
         self._leases: dict[str, Lease] = {}
         self._entered = self._is_again = False
         self._exit_watch: object = None
@@ -117,11 +120,14 @@ class Block(Generic[T]):
 
         # 2. Take the others in the order of their keys, which everybody follows.
         taken: list[Acquisition] = []
+        mode = self._mode or manager.mode
+        if not isinstance(mode, Mode) or is_nested:
+            mode = self._choose_mode(manager) if keys else Mode.ENFORCE
         started, outage = now(), None
         for key in keys:
             if taken:  # the wait for the next user does not count towards max_hold
                 manager.restart_max_hold(taken[-1:], inf)
-            acquisition = manager.new_acquisition(key, self._users[key], self._options)
+            acquisition = manager.new_acquisition(key, self._users[key], self._options, mode)
             lease = leases[key] = Lease(manager, manager.namespace, owner, holdings, acquisition)
             acquisition.leases.add(lease)
             if self._database is not None:
@@ -130,7 +136,8 @@ class Block(Generic[T]):
             is_in_order = None
             if key <= greatest_before:
                 is_in_order = partial(_is_in_order, key, manager.namespace)
-            Acquirer(manager, acquisition, started, is_in_order).acquire(outage)
+            acquirer = Acquirer(manager, acquisition, started, is_in_order)
+            (acquirer.acquire if mode is Mode.ENFORCE else acquirer.run_regardless)(outage)
             lease._waited, outage = acquisition.waited, acquisition.outage
             taken.append(acquisition)
 
@@ -146,6 +153,14 @@ class Block(Generic[T]):
                 leases[key]._check_may_go_on()
                 holdings[leases[key]] = holdings.pop(leases[key], None)
 
+    def _choose_mode(self, manager: LockManager) -> Mode:
+        """A nested hold keeps the outer one's, so that a switch never splits a request."""
+        if outer := innermost(manager.namespace):
+            return outer.mode
+        if isinstance(manager.mode, Mode):
+            return manager.mode
+        return ask(manager.mode, next(iter(self._users.values())), self._options.label)
+
     def _reenter(self, key: str, manager: LockManager, owner: object, mine: list[Holdings]) -> bool:
         # No generator here: an interrupt that lands in an abandoned one's clean-up is swallowed.
         running, outer = manager.table.running((manager.address, key)), None
@@ -159,11 +174,13 @@ class Block(Generic[T]):
             Scope(self._options.resources, self._options.shared),
         )
         if not held.covers(wanted):
-            raise acquisition.error(
-                LockUsageError,
+            message = (
                 f"the caller holds {held} of {key!r} and asks for {wanted}, which could deadlock; "
-                "ask for all of it in the outer block",
+                "ask for all of it in the outer block"
             )
+            if acquisition.mode is Mode.ENFORCE:
+                raise acquisition.error(LockUsageError, message)
+            log_sparingly("enforcing would fail this request: %s", message)
         outer._check_may_go_on()
         inner = Lease(outer._manager, manager.namespace, owner, mine[-1].leases, acquisition)
         self._leases[key] = inner
@@ -179,8 +196,11 @@ class Block(Generic[T]):
         # With Redis down, waiting for the releases would only add a timeout.
         (release if is_busy else release_later)(leases)
         kind = EventKind.BUSY if is_busy else EventKind.UNAVAILABLE
-        event = Event(kind, refusal.user, self._options.label, refusal.waited or 0.0, cause=refusal)
-        leases[-1]._manager.reporter.emit(event)
+        holders = refusal.holders if isinstance(refusal, LockBusy) else ()
+        about = (refusal.user, self._options.label, refusal.waited or 0.0, 0.0, refusal)
+        leases[-1]._manager.reporter.emit(
+            Event(kind, *about, holders[0].label if holders else None)
+        )
 
     def _abandon(self, _: object = None) -> None:
         release_later(self._give_up())

@@ -7,6 +7,7 @@ from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
 from .._acquisition.states import State
 from .._database.versions import Versions
+from .._mode import Mode
 from .._runtime.blocking import Reentered, may_block
 from .._user import User
 
@@ -44,7 +45,7 @@ class Lease:
 
     @property
     def locked(self) -> bool:
-        """False when anonymous, failed open, released or lost."""
+        """False when anonymous, failed open, released or lost, or when its mode took no lock."""
         if not self._is_open or self._acquisition is None or self.lost:
             return False
         return self._acquisition.state is State.HELD
@@ -75,8 +76,11 @@ class Lease:
         return self._waited
 
     def check(self) -> None:
-        """Raise `LockLost` if the lease is lost. Call it before an effect that can't be undone."""
-        if self._acquisition and self.lost:
+        """Raise `LockLost` if the lease is lost. Call it before an effect that can't be undone.
+
+        It raises only in the mode ENFORCE.
+        """
+        if self._acquisition and self.lost and self._acquisition.mode is Mode.ENFORCE:
             raise self._acquisition.lost_error()
 
     def release(self) -> None:

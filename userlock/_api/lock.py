@@ -15,6 +15,7 @@ from .._contender import Inspection
 from .._database.base import BaseDatabase
 from .._errors import LockUnavailable, LockUsageError
 from .._events import Event, Listener, check_listeners
+from .._mode import Mode, ModeHook, check_mode
 from .._options import (
     HoldOptions,
     Options,
@@ -28,7 +29,7 @@ from .._outage import Decision, Policy
 from .._runtime.process import PerProcess
 from .._stores import Quorum, backend_for
 from .._stores.base import StoreError
-from .._user import Name, UserLike, key_of, prefix_text, region_text, to_user
+from .._user import Name, User, UserLike, guest_with, key_of, prefix_text, region_text, to_user
 from .block import ANONYMOUS, Block
 from .guard import guarded, label_from
 from .lease import Lease
@@ -63,6 +64,7 @@ class UserLock:
         replicas: int | str = 0,
         on_event: Listener | Iterable[Listener] | None = (),
         database: BaseDatabase | None = None,
+        mode: Mode | str | ModeHook = Mode.ENFORCE,
     ) -> None:
         given = {
             "lease": lease,
@@ -101,7 +103,13 @@ class UserLock:
         self._namespace = f"{self._backend.address} {self._prefix!r}"
         self._managers = PerProcess(
             partial(
-                LockManager, self._backend, self._namespace, timeout, retry_wait, self._listeners
+                LockManager,
+                self._backend,
+                self._namespace,
+                timeout,
+                retry_wait,
+                check_mode(mode),
+                self._listeners,
             )
         )
         self._defaults_by_caller: dict[str, Options] = {}
@@ -213,6 +221,12 @@ class UserLock:
         It is for recording a refund or an audit line after a commit has been refused.
         """
         return unchecked()
+
+    def guest(self, cookie: str) -> User:
+        """The user for a visitor who is known only by this text. No real user has its key."""
+        if not isinstance(cookie, str):
+            raise LockUsageError(f"a guest's cookie must be a str, not {type(cookie).__name__}")
+        return guest_with(cookie, self._region)
 
     def key(self, user: UserLike) -> str:
         """The Redis key of a user's lock."""

@@ -1,7 +1,7 @@
 """The one record of which leases the running thread or greenlet owns."""
 
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -65,6 +65,20 @@ def owned(namespace: str | None = None) -> list[Lease]:
         and namespace in (None, lease._namespace)
         and (lease._acquisition is None or _has_entered_here(lease._acquisition))
     ]
+
+
+def innermost(namespace: str) -> Acquisition | None:
+    """The caller's newest one. It looks no further, as the caller may have thousands."""
+    owner_id = id(caller())
+    for holdings in reversed(_holdings.get()):
+        while holdings.owner_id == owner_id:
+            with suppress(RuntimeError):  # another thread has just released one, so look again
+                for lease in reversed(holdings.leases):
+                    found = lease._acquisition
+                    if found and lease._namespace == namespace and _has_entered_here(found):
+                        return found
+                break
+    return None
 
 
 def _has_entered_here(acquisition: Acquisition) -> bool:

@@ -8,7 +8,7 @@ from .._database.base import BaseDatabase
 from .._errors import LockUsageError
 from .._events import Event, EventKind
 from .._options import Options
-from .._user import User, key_of, to_user
+from .._user import Guest, User, key_of, to_user
 from .block import Block
 from .lease import Lease
 from .markers import listed_users
@@ -53,7 +53,8 @@ class Planner:
             rule._as_user(rule._argument(user, args, kwargs)) if isinstance(user, str) else user()
         ]
         is_anonymous = users[0] is None and not is_named
-        if not is_anonymous or rule._asks_also_if_anonymous:
+        # Nobody has vouched for a guest, who must not be able to hold up other users.
+        if not (is_anonymous or isinstance(users[0], Guest)) or rule._asks_also_if_anonymous:
             for also in rule._also:
                 if isinstance(also, str):
                     users += map(rule._as_user, listed_users(rule._argument(also, args, kwargs)))

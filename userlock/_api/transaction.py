@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from .._database import pruning, versions
-from .._database.driver import DIALECTS, Driver, is_missing_table, is_snapshot_too_old
+from .._database.commits import check_commit
+from .._database.driver import DIALECTS, Driver, is_missing_table
 from .._database.receipts import Found, Receipt
 from .._database.statements import Kind, kind_of
 from .._database.versions import Versions
@@ -99,7 +100,8 @@ class Transaction:
         driver = self._driver(connection)
         try:
             self._join(connection, blocks, Kind.WRITE)
-            rival_of = self._check(driver)
+            with _naming_missing_tables(next(iter(self._blocks)).set_up):
+                rival_of = check_commit(driver, self._blocks, self._receipts)
         except BaseException:
             driver.roll_back()
             self._start_afresh()
@@ -117,40 +119,6 @@ class Transaction:
         """Delete old versions and expired receipts, on an idle connection. Returns how many."""
         with _naming_missing_tables(set_up):
             return pruning.prune(self._driver(connection))
-
-    def _check(self, driver: Driver) -> list[Versions]:
-        """Write the receipts and versions, and return the blocks that a rival has outdated."""
-        blocks = [*self._blocks]
-        if known := [each for each in blocks if each.is_refused or not self._blocks[each]]:
-            return known
-        try:
-            with _naming_missing_tables(blocks[0].set_up):
-                return self._write_rows(driver, blocks)
-        except Exception as error:
-            if is_snapshot_too_old(error):
-                return blocks
-            raise
-
-    def _write_rows(self, driver: Driver, blocks: list[Versions]) -> list[Versions]:
-        # A receipt comes before the versions, as it does when its answer is added to an open
-        # transaction. In another order, two runs of one key could deadlock.
-        earlier = [each for each in self._receipts if each.is_written]
-        for receipt, block in self._receipts.items():
-            if receipt not in earlier and not receipt.write(driver):
-                return [block]
-        before, after = versions.write(driver, blocks)
-        if outdated := [each for each in blocks if not each.is_unchanged(before)]:
-            return outdated
-        for receipt, block in self._receipts.items():
-            user = block.ids[0]
-            # The version shows whether the commit that had the receipt went through.
-            receipt.is_committed |= before[user].version == receipt.written_with
-            if receipt in earlier and not receipt.is_committed and not receipt.write(driver):
-                return [block]
-            receipt.written_with = after[user].version
-        for block in blocks:
-            block.note_commit(before, after)
-        return []
 
     def _look_up(self, connection: Any, block: Versions, receipt: Receipt) -> Found | None:
         with _naming_missing_tables(block.set_up):

@@ -11,7 +11,7 @@ from .._errors import LockBusy, LockLost, LockUnavailable, LockUsageError
 from .._options import check_seconds
 from .._stores import is_memory
 from .._stores.base import StoreError
-from .._user import User
+from .._user import GUEST, Guest, User
 from .demo import run_demo
 from .doctor import run_doctor
 from .output import complain
@@ -117,6 +117,6 @@ def _user(text: str) -> User:
     if not colon or "://" in text:
         raise argparse.ArgumentTypeError(f"write REGION:ID, as in KR:1024, not {text!r}")
     try:
-        return User(region, id_text)
+        return (Guest if id_text.startswith(GUEST) else User)(region, id_text)
     except LockUsageError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

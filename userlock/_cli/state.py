@@ -12,7 +12,7 @@ from .._errors import LockUnavailable, LockUsageError
 from .._stores.base import StoreError
 from .._stores.quorum.store import QuorumStore
 from .._stores.redis.server import Server
-from .._user import User
+from .._user import GUEST, Guest, User
 from .output import complain, print_json, print_table, printable
 from .servers import ask, connection_to
 
@@ -105,7 +105,10 @@ def _scan(locks: UserLock, server: Server) -> set[User]:
             for key in keys:
                 region, _, id_text = key.decode(errors="replace")[len(start) :].partition(":")
                 try:
-                    users.add(User(region, unquote(id_text)))
+                    is_guest = id_text.startswith(GUEST)
+                    users.add(
+                        Guest(region, id_text) if is_guest else User(region, unquote(id_text))
+                    )
                 except LockUsageError:
                     continue  # some other key with this prefix
     return users

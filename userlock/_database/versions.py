@@ -18,6 +18,8 @@ from .._acquisition.acquisition import Acquisition, Loss
 from .._acquisition.reporter import Reporter
 from .._acquisition.states import OVER, Step
 from .._errors import LockLost
+from .._events import EventKind
+from .._mode import Mode
 from .._runtime.clock import wall_time
 from .driver import MYSQL, POSTGRESQL, Dialect, Driver
 
@@ -54,6 +56,7 @@ class Versions:
         self.acquisition = acquisition
         self.source = source
         self.set_up = set_up  # how to create the tables
+        self.is_enforced = acquisition.mode is Mode.ENFORCE
         self.is_refused = False
         self.receipts: dict[str, Any] = {}  # by id, of the runs whose handlers are under way
         self._reporter = reporter
@@ -88,6 +91,13 @@ class Versions:
     def note_commit(self, before: Rows, after: Rows) -> None:
         self._accepted = list(zip(self._watched(before), self._watched(after), strict=True))
         self._seen_at = wall_time()
+
+    def note_conflict(self) -> None:
+        """The commit goes ahead. As with a refusal, listeners hear of it when the block ends."""
+        owed = self.acquisition.unreported
+        owed[EventKind.CONFLICTED] = owed.get(EventKind.CONFLICTED, 0) + 1
+        if self.acquisition.state in OVER:
+            self._reporter.later(self._reporter.report_end, self.acquisition)
 
     def refuse(self) -> None:
         """Lose the lease, if it is not lost already, and refuse every later write."""

@@ -87,7 +87,7 @@ class Busy(NamedTuple):
     held_elsewhere: bool = False  # by a holder that this process's own table does not have
     will_wake: bool = True
     queue_full: bool = False
-    holders: Sequence[Contender] = ()  # given to a request that does not stay in the queue
+    holders: Sequence[Contender] = ()  # given when it joins the queue or leaves it
     server: str = ""
     in_doubt: bool = False
     ticket: int = 0  # its rank in the queue, with which it rejoins if its place expires

@@ -55,9 +55,9 @@ class MemoryStore:
         recheck = min(base.KEEP_ALIVE, first_expiry - now)
         waiting = sum([not each.fence for each in entries])
         is_full = queue and not ticket and waiting > request.max_waiters
-        if queue and not is_full:
-            return Busy(is_queued=True, recheck=recheck, ticket=entry.ticket)
         holders = [_contender(each, now) for each in entries if each.fence]
+        if queue and not is_full:
+            return Busy(is_queued=True, recheck=recheck, holders=holders, ticket=entry.ticket)
         self._leave(request, now)
         return Busy(False, recheck, queue_full=is_full, holders=holders, ticket=ticket)
 

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from tests.support.actors import Task
 from tests.support.banks import Wallet, new_engine
 from userlock import AnswerLost, KeyReused, LockLost, LockUsageError, Once, locking
-from userlock.adapter import Transaction
+from userlock._api import transaction
 from userlock.integrations.sqlalchemy import Database
 from userlock.pipeline import LockBehavior
 from userlock.testing import lose
@@ -124,11 +124,11 @@ def test_a_repeat_of_a_run_that_has_committed_and_still_runs_finds_no_answer(ban
 
 @pytest.mark.only("postgresql", "mysql-rc")
 def test_a_receipt_whose_commit_failed_goes_with_the_next_write(bank, monkeypatch):
-    check = Transaction._check
+    check = transaction.check_commit
 
     def handler():
         with monkeypatch.context() as patch:
-            patch.setattr(Transaction, "_check", lambda s, d: check(s, d) or d.roll_back())
+            patch.setattr(transaction, "check_commit", lambda d, *a: check(d, *a) or d.roll_back())
             bank.credit()
         bank.credit()
         raise ZeroDivisionError

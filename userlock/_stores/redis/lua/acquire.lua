@@ -7,7 +7,7 @@ local max_waiters = ARGV[4]
 local ticket = ARGV[5]       -- 0: it has not queued before
 -- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until a holder expires, the
 -- time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all are of the caller's
--- client). A caller that leaves the queue also gets the holders, to name in its error.
+-- client). A caller that joins or leaves the queue also gets the holders, to say who was in the way.
 
 local clock = redis.call('TIME')
 local now_text = clock[1] .. string.sub('00000' .. clock[2], -6)
@@ -104,4 +104,4 @@ for _, holder in ipairs(holders) do
   first_expiry = math.min(first_expiry, holder.expires)
 end
 return {outcome, digits(ticket), where, first_expiry - now + 1, now_us,
-  outcome ~= 'queued' and described(holders) or nil}
+  (outcome ~= 'queued' or ARGV[5] == '0') and described(holders) or nil}

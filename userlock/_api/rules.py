@@ -1,0 +1,64 @@
+"""`rules=`: markers for the handlers that a team does not own, chosen by their names."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from .._errors import LockUsageError
+from .markers import UNMARKED, marker_of
+
+
+class Rules:
+    """`given` maps a glob over the names that the audit prints to `read_only` or `locking(...)`."""
+
+    def __init__(self, given: Mapping[str, Callable[[Any], Any]] | None = None) -> None:
+        if not isinstance(given, Mapping | None):
+            raise LockUsageError(
+                f"rules must be a dict such as {{'GET *': read_only}}, not {given!r}"
+            )
+        self._rules = [
+            (glob, _normal(glob), _marked(glob, by)) for glob, by in (given or {}).items()
+        ]
+
+    def marked(self, name: str) -> list[object]:
+        """What the first matching rule has marked, to put first among a `Rule`'s arguments."""
+        for _, glob, marked in self._rules:
+            if _matches(glob, name):
+                return [marked]
+        return []
+
+    def unmatched(self, names: Iterable[str]) -> list[tuple[str, str]]:
+        """An audit's lines for the rules that match none of these names."""
+        names = list(names)
+        return [
+            (given, "unmatched rule")
+            for given, glob, _ in self._rules
+            if not any(_matches(glob, name) for name in names)
+        ]
+
+
+def _matches(glob: str, name: str) -> bool:
+    # A route may hold brackets, which a glob would take for a set of characters.
+    names = [name, f"GET{name[4:]}"] if name.startswith("HEAD ") else [name]
+    return any(fnmatchcase(each, glob.replace("[", "[[]")) for each in names)
+
+
+def _normal(glob: object) -> str:
+    if not isinstance(glob, str):
+        raise LockUsageError(f"a rule's key must be a glob such as 'GET *', not {glob!r}")
+    return re.sub(r"^(\w+) +", lambda method: f"{method[1].upper()} ", glob.strip())
+
+
+def _marked(glob: object, decorator: Any) -> object:
+    def stand_in() -> None: ...
+
+    try:
+        is_marked = decorator(stand_in) is stand_in and marker_of(stand_in) is not UNMARKED
+    except TypeError:
+        is_marked = False
+    if not is_marked:
+        raise LockUsageError(
+            f"the rule {glob!r} must be read_only or locking(...), not {decorator!r}"
+        )
+    return stand_in
