@@ -14,15 +14,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\ngame.proto\x12\x04game\"\x1d\n\x05Login\x12\x14\n\x0c\x63haracter_id\x18\x01 \x01(\x03\"\r\n\x0bShowProfile\"\x13\n\x03\x42uy\x12\x0c\n\x04item\x18\x01 \x01(\t\"\x0b\n\tClaimMail\"*\n\x04Gift\x12\x14\n\x0crecipient_id\x18\x01 \x01(\x03\x12\x0c\n\x04gold\x18\x02 \x01(\x03\"\xe6\x01\n\x06Packet\x12\x1c\n\x06region\x18\x01 \x01(\x0e\x32\x0c.game.Region\x12\r\n\x05token\x18\x02 \x01(\t\x12\x1c\n\x05login\x18\x03 \x01(\x0b\x32\x0b.game.LoginH\x00\x12)\n\x0cshow_profile\x18\x04 \x01(\x0b\x32\x11.game.ShowProfileH\x00\x12\x18\n\x03\x62uy\x18\x05 \x01(\x0b\x32\t.game.BuyH\x00\x12%\n\nclaim_mail\x18\x06 \x01(\x0b\x32\x0f.game.ClaimMailH\x00\x12\x1a\n\x04gift\x18\x07 \x01(\x0b\x32\n.game.GiftH\x00\x42\t\n\x07\x63ommand\"B\n\x05Reply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0c\n\x04gold\x18\x03 \x01(\x03\x12\r\n\x05items\x18\x04 \x03(\t*\'\n\x06Region\x12\r\n\tNO_REGION\x10\x00\x12\x06\n\x02KR\x10\x01\x12\x06\n\x02US\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\ngame.proto\x12\x04game\"\x1d\n\x05Login\x12\x14\n\x0c\x63haracter_id\x18\x01 \x01(\x03\"\r\n\x0bShowProfile\"\x13\n\x03\x42uy\x12\x0c\n\x04item\x18\x01 \x01(\t\"\x0b\n\tClaimMail\"*\n\x04Gift\x12\x14\n\x0crecipient_id\x18\x01 \x01(\x03\x12\x0c\n\x04gold\x18\x02 \x01(\x03\"\xf6\x01\n\x06Packet\x12\x1c\n\x06region\x18\x01 \x01(\x0e\x32\x0c.game.Region\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x08 \x01(\x04\x12\x1c\n\x05login\x18\x03 \x01(\x0b\x32\x0b.game.LoginH\x00\x12)\n\x0cshow_profile\x18\x04 \x01(\x0b\x32\x11.game.ShowProfileH\x00\x12\x18\n\x03\x62uy\x18\x05 \x01(\x0b\x32\t.game.BuyH\x00\x12%\n\nclaim_mail\x18\x06 \x01(\x0b\x32\x0f.game.ClaimMailH\x00\x12\x1a\n\x04gift\x18\x07 \x01(\x0b\x32\n.game.GiftH\x00\x42\t\n\x07\x63ommand\"B\n\x05Reply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0c\n\x04gold\x18\x03 \x01(\x03\x12\r\n\x05items\x18\x04 \x03(\t*\'\n\x06Region\x12\r\n\tNO_REGION\x10\x00\x12\x06\n\x02KR\x10\x01\x12\x06\n\x02US\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'game_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_REGION']._serialized_start=445
-  _globals['_REGION']._serialized_end=484
+  _globals['_REGION']._serialized_start=461
+  _globals['_REGION']._serialized_end=500
   _globals['_LOGIN']._serialized_start=20
   _globals['_LOGIN']._serialized_end=49
   _globals['_SHOWPROFILE']._serialized_start=51
@@ -34,7 +34,7 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GIFT']._serialized_start=100
   _globals['_GIFT']._serialized_end=142
   _globals['_PACKET']._serialized_start=145
-  _globals['_PACKET']._serialized_end=375
-  _globals['_REPLY']._serialized_start=377
-  _globals['_REPLY']._serialized_end=443
+  _globals['_PACKET']._serialized_end=391
+  _globals['_REPLY']._serialized_start=393
+  _globals['_REPLY']._serialized_end=459
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from game_pb2 import Buy, ClaimMail, Gift, Login, Reply, ShowProfile
 from models import Character, Item, Token
 from sqlalchemy import orm
 
-from userlock import locking, read_only
+from userlock import Once, locking, read_only
 
 PRICES = {"sword": 100, "potion": 10}
 
@@ -18,6 +18,7 @@ class Session:
     region: str
     db: orm.Session
     token: str
+    serial: int
     character_id: int | None = None  # set by authentication
 
     @property
@@ -26,6 +27,20 @@ class Session:
 
 
 session = ContextVar("session")
+
+
+class ReplyCodec:
+    dumps = Reply.SerializeToString
+    loads = Reply.FromString
+
+
+def packet_key(command):
+    """Serials start again with each login, so the token is part of the key. 0 means unset."""
+    me = session.get()
+    return f"{me.token}/{me.serial}" if me.serial else None
+
+
+ONCE = Once(packet_key, payload=lambda command: command.SerializeToString(), codec=ReplyCodec)
 
 
 def login(command):
@@ -45,6 +60,7 @@ def show_profile(command):
     return Reply(gold=me.gold, items=[item.name for item in me.items])
 
 
+@locking(once=ONCE)
 def buy(command):
     me = session.get().character
     if command.item not in PRICES:
@@ -56,6 +72,7 @@ def buy(command):
     return Reply(gold=me.gold)
 
 
+@locking(once=ONCE)
 def claim_mail(command):
     me = session.get().character
     if not me.mail:
@@ -65,7 +82,7 @@ def claim_mail(command):
     return Reply(gold=me.gold)
 
 
-@locking(also=lambda command: [(session.get().region, command.recipient_id)])
+@locking(once=ONCE, also=lambda command: [(session.get().region, command.recipient_id)])
 def gift(command):
     me = session.get().character
     recipient = session.get().db.get(Character, command.recipient_id)

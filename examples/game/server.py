@@ -20,7 +20,7 @@ from gevent.server import StreamServer
 from handlers import HANDLERS, Session, session
 from models import Token
 
-from userlock import LockLost, UserLock
+from userlock import AnswerLost, KeyReused, LockLost, UserLock
 from userlock.integrations.sqlalchemy import Database
 from userlock.pipeline import LockBehavior, Pipeline
 
@@ -86,8 +86,12 @@ def answer(pipeline, engines, packet):
         return Reply(error="bad packet")
     try:
         with new_session(bind=engines[region]) as db:
-            session.set(Session(region, db, packet.token))
+            session.set(Session(region, db, packet.token, packet.serial))
             return pipeline.send(getattr(packet, name))
+    except AnswerLost:  # the first packet was committed, but its reply was not kept
+        return Reply(error="already done")
+    except KeyReused:
+        return Reply(error="serial reused")
     except Exception:
         logging.exception("%s failed", name)
         return Reply(error="internal error")
