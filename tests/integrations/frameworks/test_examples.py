@@ -1,10 +1,14 @@
 """What is in examples/ runs, and so do the manual's pages that need other libraries."""
 
+import http.client
+import json
+import re
 import sqlite3
 import subprocess
 import sys
 import time
 from contextlib import closing
+from urllib.parse import urlencode
 
 import pytest
 
@@ -15,6 +19,9 @@ from tests.support.web import EXAMPLES, at_once, fetch
 GAME = EXAMPLES / "game"
 SHOPS = ["flask_shop", "django_shop"]
 TOKEN = {"Authorization": "Bearer demo-token"}
+CHECKOUT = "/checkout?token=demo-token"
+# This leaves what a worker leaves if it is killed between its commit and its answer.
+FORGET_ANSWERS = "UPDATE userlock_receipts SET answer = NULL"
 
 
 def play(python, *arguments):
@@ -39,6 +46,7 @@ def repeat_until_refused(attempt):
 
 def test_the_game_serves_one_of_each_double_tap(python, server):
     assert play(python, "--url", server.url) == [
+        "90 gold left, and ['potion']",
         "ok, not enough gold",
         "ok, no mail",
         "ok, not enough gold",
@@ -49,6 +57,71 @@ def test_the_game_serves_one_of_each_double_tap(python, server):
 
 def test_the_game_without_the_lock_gives_a_sword_away(python):
     assert play(python, "--no-lock")[-1].endswith("['sword', 'sword']")
+
+
+def test_the_game_without_the_lock_sells_a_resent_purchase_twice(python):
+    assert play(python, "--no-lock")[0] == "80 gold left, and ['potion', 'potion']"
+
+
+@pytest.fixture
+def run_client(python, server, tmp_path):
+    """Runs a script that has the client's names and a game's `port`, and gives its lines."""
+    arguments = ["--url", server.url, "--data", tmp_path]
+    game = python("server.py", *arguments, cwd=GAME, stdout=subprocess.PIPE)
+    start = f"from client import *\nport = {game.stdout.readline().split()[-1]}\n"
+
+    def run(script):
+        client = [sys.executable, "-c", start + script]
+        return subprocess.check_output(client, cwd=GAME, text=True, timeout=PATIENCE).splitlines()
+
+    return run
+
+
+def test_a_resent_mail_claim_or_gift_gets_the_first_reply(run_client, tmp_path):
+    script = """
+device = Device(port, 1)
+for command in {"claim_mail": ClaimMail()}, {"gift": Gift(recipient_id=2, gold=30)}:
+    device.loses_next_reply = True
+    (reply,) = device.tap(**command)
+    print(reply.error or reply.gold)
+"""
+    assert run_client(script) == ["150", "120"]
+    assert sql(tmp_path / "KR.db", "SELECT gold FROM characters ORDER BY id") == [(120,), (130,)]
+
+
+def test_a_serial_is_new_again_after_a_login(run_client):
+    script = 'for _ in range(2): print(Device(port, 1).tap(buy=Buy(item="potion"))[0].gold)'
+    assert run_client(script) == ["90", "80"]
+
+
+@pytest.mark.parametrize(
+    ("serial", "replies"), [(7, ["90", "90", "serial reused"]), (0, ["90", "80", "no such item"])]
+)
+def test_a_serial_names_one_purchase_unless_it_is_unset(run_client, serial, replies):
+    script = f"""
+device = Device(port, 1)
+device.serials = itertools.repeat({serial})
+for item in "potion", "potion", "shield":
+    (reply,) = device.tap(buy=Buy(item=item))
+    print(reply.error or reply.gold)
+"""
+    assert run_client(script) == replies
+
+
+def test_a_resent_purchase_whose_reply_was_not_kept_is_not_sold_again(run_client, tmp_path):
+    buy = """
+device = Device(port, 1)
+device.serials = itertools.repeat(7)
+device.tap(buy=Buy(item="potion"))
+"""
+    data = tmp_path / "KR.db"
+    forget_and_resend = f"""
+import sqlite3
+sqlite3.connect({str(data)!r}, isolation_level=None).execute({FORGET_ANSWERS!r})
+print(device.tap(buy=Buy(item="potion"))[0].error)
+"""
+    assert run_client(buy + forget_and_resend) == ["already done"]
+    assert sql(data, "SELECT name FROM items") == [("potion",)]
 
 
 def test_a_superseded_login_sends_nothing_to_redis(python, server):
@@ -75,6 +148,7 @@ from concurrent.futures import ThreadPoolExecutor
 from client import *
 devices = [Device({start()}, 1), Device({start()}, 1)]
 devices[0].token = devices[1].token
+devices[0].serials = devices[1].serials
 for (reply,) in ThreadPoolExecutor().map(lambda each: each.tap(buy=Buy(item="sword")), devices):
     print(reply.error or "ok")
 """
@@ -120,6 +194,56 @@ def test_shop_workers_that_share_no_lock_sell_one_sword(gunicorn, shop, tmp_path
         return 409 in others
 
     repeat_until_refused(tap_four_times)
+
+
+@pytest.fixture(params=SHOPS)
+def shop_port(request, gunicorn, tmp_path):
+    data = f"--env=SHOP_DATABASE={tmp_path / 'shop.db'}"
+    return gunicorn(f"{request.param}:app", "--threads", 4, data, cwd=EXAMPLES)
+
+
+def new_form(port):
+    page = fetch(port, "GET", CHECKOUT)[1].decode()
+    return dict(re.findall(r'type="hidden" name="(.+?)" value="(.+?)"', page))
+
+
+def submit(port, form):
+    """Gives the status, the JSON body, and whether it was a replay."""
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+        connection.request("POST", CHECKOUT, urlencode(form), headers)
+        response = connection.getresponse()
+        return response.status, json.load(response), "Idempotent-Replayed" in response.headers
+
+
+def test_a_form_whose_payment_timed_out_is_finished_and_charged_once(shop_port, tmp_path):
+    form, data = new_form(shop_port), tmp_path / "shop.db"
+    assert submit(shop_port, form)[0] == 504
+    assert sql(data, "SELECT paid, gold FROM orders, players") == [(False, 100)]
+
+    repeats = at_once(lambda: submit(shop_port, form), count=3)
+    assert [each[:2] for each in repeats] == [(200, {"gold": 200, "charge": "charge-1"})] * 3
+    assert sorted(each[2] for each in repeats) == [False, True, True]
+    assert sql(data, "SELECT paid, gold FROM orders, players") == [(True, 200)]
+
+
+def test_each_form_is_a_new_order(shop_port):
+    for gold, charge in (200, "charge-1"), (300, "charge-2"):
+        form = new_form(shop_port)
+        assert submit(shop_port, form)[0] == 504
+        assert submit(shop_port, form) == (200, {"gold": gold, "charge": charge}, False)
+
+
+def test_a_paid_order_whose_answer_was_not_kept_gives_no_more_gold(shop_port, tmp_path):
+    form = new_form(shop_port)
+    assert [submit(shop_port, form)[0] for _ in range(2)] == [504, 200]
+    sql(tmp_path / "shop.db", FORGET_ANSWERS)
+    assert submit(shop_port, form) == (200, {"gold": 200, "charge": "charge-1"}, False)
+
+
+def test_a_form_without_its_key_orders_nothing(shop_port, tmp_path):
+    assert [submit(shop_port, form)[0] for form in ({}, {"form_key": ""})] == [400, 400]
+    assert sql(tmp_path / "shop.db", "SELECT * FROM orders") == []
 
 
 @pytest.mark.parametrize(
