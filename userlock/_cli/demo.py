@@ -12,7 +12,7 @@ from .throwaway import throwaway_redis
 
 
 def run_demo(url: str | None) -> int:
-    """Returns the exit status: 1 if gold was spent twice where userlock should prevent it."""
+    """Returns the exit status: 1 if the books are wrong where userlock should keep them right."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="userlock-demo-")))
         if url is not None:
@@ -30,11 +30,15 @@ def run_demo(url: str | None) -> int:
         print(f"Using {source}.")
         balanced = [demo_double_tap.run(url, prefix, folder)]
         try:
-            from . import demo_paused_holder  # only here, since SQLAlchemy is optional
+            # These are imported only here, since SQLAlchemy is optional.
+            from . import demo_lost_reply, demo_paused_holder
         except ImportError as error:
             if not (error.name or "").startswith("sqlalchemy"):
                 raise
-            print("\nScene 2, on checked commits, needs: pip install 'userlock[sqlalchemy]'")
+            print(
+                "\nScene 2 (checked commits) and 3 (once) need: pip install 'userlock[sqlalchemy]'"
+            )
         else:
             balanced.append(demo_paused_holder.run(url, prefix, folder))
+            balanced.append(demo_lost_reply.run(url, prefix, folder))
     return 0 if all(balanced) else 1

@@ -10,27 +10,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
-
-from sqlalchemy import Engine, NullPool, create_engine, text
+from typing import Unpack
 
 from .._api.lock import UserLock
 from .._errors import LockLost
 from .._options import HoldOptions
 from .._stores import is_memory
-from .shop import PLAYERS, STARTING_GOLD, SWORD_PRICE, Shop
-
-if TYPE_CHECKING:  # the folder has this name in the source tree, and the other once it is installed
-    from integrations.sqlalchemy import Database
-else:
-    from ..integrations.sqlalchemy import Database
+from .demo_sqlalchemy import Database, buy_sword, engine_for
+from .shop import PLAYERS, STARTING_GOLD, Shop
 
 PLAYER = PLAYERS[0]
 LEASE_SECONDS = 0.5
 PATIENCE_SECONDS = 30
-
-_READ = text("SELECT gold FROM players WHERE id = :id")
-_WRITE = text("UPDATE players SET gold = :gold, swords = swords + 1 WHERE id = :id")
 
 
 @dataclass(frozen=True)
@@ -42,24 +33,17 @@ class Server:
     shop: Shop
     checked: bool
 
-    def engine(self) -> Engine:
-        return create_engine(f"sqlite:///{self.shop.database}", poolclass=NullPool)
-
     def buy_sword(self, after_read: Callable[[int], None], **options: Unpack[HoldOptions]) -> str:
         """Returns the outcome, in words."""
-        engine = self.engine()
+        engine = engine_for(self.shop)
         database = Database(engine) if self.checked else None
         with UserLock(self.url, region="KR", prefix=self.prefix, database=database) as locks:
             try:
-                with locks.hold(PLAYER, **options), engine.begin() as connection:
-                    gold = connection.execute(_READ, {"id": PLAYER}).scalar_one()
-                    after_read(gold)
-                    if gold < SWORD_PRICE:
-                        return "has too little gold"
-                    connection.execute(_WRITE, {"id": PLAYER, "gold": gold - SWORD_PRICE})
+                with locks.hold(PLAYER, **options):
+                    gold_left = buy_sword(engine, PLAYER, after_read)
             except LockLost:
                 return "is refused at its commit, with LockLost, and rolled back"
-        return "buys a sword"
+        return "has too little gold" if gold_left is None else "buys a sword"
 
 
 def run(url: str, prefix: str, folder: Path) -> bool:
@@ -73,7 +57,7 @@ def run(url: str, prefix: str, folder: Path) -> bool:
         server = Server(url, prefix, Shop(folder / f"{title}.sqlite"), checked)
         server.shop.stock()
         if checked:
-            Database(server.engine()).create_tables()
+            Database(engine_for(server.shop)).create_tables()
         _play(server)
         print(f"  {server.shop.books()}")
     return server.shop.books().balance
