@@ -1,4 +1,4 @@
-"""What an HTTP repeat must match: the method, path, query and body, read in bounded memory."""
+"""The query and body of an HTTP request as one digest, read in bounded memory."""
 
 import hashlib
 import json
@@ -24,8 +24,7 @@ class Fingerprint:
     def __init__(self, environ: WSGIEnvironment) -> None:
         self._environ = environ
         self._hash = hashlib.sha256()
-        path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
-        self._add(environ["REQUEST_METHOD"], path, environ.get("QUERY_STRING", ""))
+        self._add(environ.get("QUERY_STRING", ""))
 
     def digest(self) -> bytes:
         return self._hash.digest()

@@ -55,10 +55,10 @@ def call_once(
 
     def payload() -> bytes:
         # A stream of requests can't be read ahead of the method.
-        return b"%b\n%b" % (name.encode(), b"" if handler.request_streaming else _bytes_of(request))
+        return b"" if handler.request_streaming else _bytes_of(request)
 
     try:
-        run = turn.start_run(Transport(once, key, payload, _Codec(handler)))
+        run = turn.start_run(Transport(once, name, key, payload, _Codec(handler)))
     except (BadKey, AnswerLost, KeyReused) as error:
         context.abort(*_STATUSES[type(error)])
         raise

@@ -20,11 +20,7 @@ _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _TRY_AGAIN = (401, 403, 408, 409, 429)
 # A server joins repeated headers with a comma, so a bare key may have none.
 _KEY = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*)"|([ !#-+\--~]+)')
-_PROBLEMS = {
-    BadKey: (
-        HTTPStatus.BAD_REQUEST,
-        "This request needs a whole body and one idempotency key of 1 to 255 characters.",
-    ),
+_PROBLEMS: dict[type, tuple[HTTPStatus, str]] = {
     AnswerLost: (
         HTTPStatus.CONFLICT,
         "A request with this key has taken effect, but its answer is not available.",
@@ -66,11 +62,15 @@ def start(
         return fingerprint.digest()
 
     is_safe = environ.get("REQUEST_METHOD") in _SAFE_METHODS
+    target = "".join(
+        [environ.get(each, "") for each in ("REQUEST_METHOD", "SCRIPT_NAME", "PATH_INFO")]
+    )
     key = partial(_key_in, None if is_safe else environ.get("HTTP_IDEMPOTENCY_KEY"))
     try:
-        run = turn.start_run(Transport(once, key, payload, _Codec(), is_safe))
+        run = turn.start_run(Transport(once, target, key, payload, _Codec(), is_safe))
     except (BadKey, AnswerLost, KeyReused) as error:
-        status, headers, body = problem(*_PROBLEMS[type(error)])
+        bad_request = (HTTPStatus.BAD_REQUEST, f"{str(error)[0].upper()}{str(error)[1:]}.")
+        status, headers, body = problem(*_PROBLEMS.get(type(error), bad_request))
         return None, Answer(f"{status.value} {status.phrase}", [*headers.items()], body)
     return run, run.answer if run else None
 

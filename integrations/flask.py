@@ -175,15 +175,16 @@ class _ChokePoint:
 
 def _add_body(fingerprint: Fingerprint) -> None:
     request = flask.request
-    if (cached := vars(request).get("_cached_data")) is not None:
-        fingerprint.add_body(io.BytesIO(cached).read).close()
-    elif "form" in vars(request) and (request.form or request.files):
+    if "form" in vars(request) and (request.form or request.files):
         files = request.files.items(multi=True)
         fingerprint.add_form(
             request.form.lists(), [(n, f.filename or "", f.stream) for n, f in files]
         )
+    elif cached := vars(request).get("_cached_data"):
+        fingerprint.add_body(io.BytesIO(cached).read).close()
     else:
-        request.stream = fingerprint.add_body(request.stream.read)
+        request.environ["wsgi.input"] = fingerprint.add_body(request.stream.read)
+        del request.stream  # the view may set another limit before it makes its own
 
 
 def _note_response(_: flask.Flask, response: flask.Response) -> None:

@@ -41,6 +41,7 @@ class Turn:
         """One for each user taken. Empty for an anonymous or read-only request."""
         self.refused = False
         """Whether `take` has answered through its `on_refusal`."""
+        self._run: Run | None = None
         self._request: tuple[Any, ...] | None = None  # what the last `take` has locked
         self._holdings = PortableHoldings()
         self._holdings.resume()
@@ -80,14 +81,19 @@ class Turn:
             return _answer(refusal, on_refusal)
         return None
 
-    def call(self, handler: Callable[[], T]) -> T:
+    def call(
+        self, handler: Callable[[], T], recovering: Callable[[Callable[..., Any]], T] | None = None
+    ) -> T:
         """After `take`, call the handler, unless its `once=` finds that this request is a repeat.
 
-        Then it returns the first request's result, or raises `AnswerLost` or `KeyReused`.
+        Then it returns the first request's result, or raises `AnswerLost` or `KeyReused`. A
+        `recover` is called with the arguments that `take` got, or else by `recovering(recover)`.
         """
         if self._request is None:
             return handler()
-        result: T = call_once(start_run(*self._request), handler, *self._request[3:])
+        args, kwargs = self._request[3:]
+        run = start_run(*self._request)
+        result: T = call_once(run, handler, recovering or (lambda f: f(*args, **kwargs)))
         return result
 
     def start_run(self, transport: Transport) -> Run | None:
@@ -98,7 +104,8 @@ class Turn:
         if self._request is None:
             return None
         database, leases, rule, args, kwargs = self._request
-        return start_run(database, leases, rule, args, kwargs, transport)
+        self._run = start_run(database, leases, rule, args, kwargs, transport)
+        return self._run
 
     def cover(self, body: Iterable[T]) -> Generator[T, Any, Any]:
         """Pass the turn on to `body`, until that is finished, closed or dropped.
@@ -133,6 +140,8 @@ class Turn:
         """Release the lock. Safe to repeat, and from any thread."""
         self._ended, self._request = True, None
         self._holdings.end()
+        if self._run is not None:  # a block outside this turn may go on
+            self._run._detach()
         for block in self._blocks:
             block.__exit__(None, None, None)
 

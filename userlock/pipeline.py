@@ -27,6 +27,9 @@ _sending: ContextVar[tuple[type, Callable[[Any], Any]] | None] = ContextVar(
     "userlock.sending", default=None
 )
 
+# What takes the handler's place, on its way from the LockBehavior to the pipeline's next step.
+_recover: ContextVar[Callable[[Any], Any] | None] = ContextVar("userlock.recover", default=None)
+
 
 class UnknownCommand(LockUsageError, LookupError):
     """No handler is registered for the command's class."""
@@ -65,7 +68,7 @@ class Pipeline:
             raise UnknownCommand(
                 f"{kind.__name__} has no handler; add one with @pipeline.handler({kind.__name__})"
             )
-        return self._run(0, kind, command)
+        return self._run(0, kind, self._handlers[kind], command)
 
     def audit(self) -> list[tuple[str, str]]:
         """Each command's name, and "locked", "scoped", "read-only" or "unlocked"."""
@@ -76,20 +79,25 @@ class Pipeline:
         ]
         return sorted(found) + (lock._rules.unmatched(name for name, _ in found) if lock else [])
 
-    def _run(self, position: int, kind: type, command: object) -> Any:
+    def _run(
+        self, position: int, kind: type, handler: Callable[[Any], Any], command: object
+    ) -> Any:
         if type(command) is not kind:  # it could need another lock than the one taken
             raise LockUsageError(
                 f"a behavior replaced a {kind.__name__} with a {type(command).__name__}; "
                 "use send() for a command of another class"
             )
         is_behavior = position < len(self._behaviors)
+        if (recover := _recover.get()) is not None:
+            handler = recover
+            _recover.set(None)  # so that a command which is sent from here on has its own handler
         # Set at each step, as a behavior may call the next one later, or in another thread.
         outer = _sending.set((kind, self._handlers[kind]) if is_behavior else None)
         try:
             if is_behavior:
-                call_next = partial(self._run, position + 1, kind)
+                call_next = partial(self._run, position + 1, kind, handler)
                 return self._behaviors[position](command, call_next)
-            return self._handlers[kind](command)
+            return handler(command)
         finally:
             _sending.reset(outer)
 
@@ -124,7 +132,9 @@ class LockBehavior:
             answer = turn.take(self._locks, rule, user, (command,), on_refusal=refuse)
             if turn.refused:
                 return answer
-            result = turn.call(partial(call_next, command))
+            result = turn.call(
+                partial(call_next, command), partial(_recovering, command, call_next)
+            )
             if isinstance(result, CoroutineType | AsyncGeneratorType):
                 if inspect.iscoroutine(result):
                     result.close()
@@ -138,7 +148,11 @@ class LockBehavior:
         return self._on_refusal(command, refusal)
 
     def _rule(self, kind: type, handler: Callable[[Any], Any], label: str = "") -> Rule:
-        return Rule(label or name_of(handler), *self._rules.marked(kind.__name__), kind, handler)
+        label = label or name_of(handler)
+        rule = Rule(label, *self._rules.marked(kind.__name__), kind, handler)
+        if rule._options["label"] == label:  # handlers may all be named `handle`
+            rule._key_scope = [kind.__qualname__]
+        return rule
 
     def _rule_for(self, command: object, call_next: Callable[[Any], Any]) -> Rule:
         kind, sending = type(command), _sending.get()
@@ -146,3 +160,14 @@ class LockBehavior:
             return self._rule(*sending)
         # In another dispatcher, call_next may be the handler.
         return self._rule(kind, call_next, kind.__name__)
+
+
+def _recovering(command: C, call_next: Callable[[C], Any], recover: Callable[[C], Any]) -> Any:
+    """The behaviors after the lock, such as a transaction, must run around `recover` too."""
+    if (sending := _sending.get()) is None or sending[0] is not type(command):
+        return recover(command)
+    outer = _recover.set(recover)
+    try:
+        return call_next(command)
+    finally:
+        _recover.reset(outer)

@@ -179,13 +179,16 @@ def _why_not_queued(result: object, key: str, events: list[Event]) -> str:
         EventKind.READ_ONLY: "it is read-only",
         EventKind.SKIPPED: "its mode is off",
         EventKind.OVERLAPPED: "its mode is observe",
-        EventKind.BUSY: "it was refused at once",
-        EventKind.UNAVAILABLE: "the store is unavailable",
         EventKind.ACQUIRED: "it took another lock",
     }
+    for event in events:
+        if event.kind in (EventKind.BUSY, EventKind.UNAVAILABLE):
+            return f"the handler was refused, and gave {result!r}: {event.cause}"
     seen = [causes[e.kind] for e in events if e.kind in causes and e.label != "held_by_other"]
-    cause = seen[0] if seen else "it failed before it reached the lock, or it takes none"
-    return f"the handler gave {result!r} without waiting for {key!r}, as {cause}"
+    ran = f"ran while another request held {key!r}"
+    if seen:
+        return f"the handler {ran}, as {seen[0]}; it gave {result!r}"
+    return f"the handler gave {result!r}: it failed before the lock, or takes none and so {ran}"
 
 
 @contextmanager

@@ -30,12 +30,19 @@ class Database(BaseDatabase):
         return _known(self._alias(user)) if callable(self._alias) else self._alias
 
     @contextmanager
-    def borrow(self, user: User, *, to_write: bool) -> Iterator[tuple[Transaction, Any, bool]]:
+    def borrow(self, user: User) -> Iterator[tuple[Transaction, Any]]:
         connection = connections[self.source_of(user)]
         connection.validate_no_broken_transaction()
         # By way of a cursor, which also reconnects if Django's health check finds that needed.
         with connection.cursor(), connection.wrap_database_errors:
-            yield transaction_on(connection), connection.connection, not connection.autocommit
+            yield transaction_on(connection), connection.connection
+
+    @contextmanager
+    def borrow_for_answer(
+        self, user: User, *, has_committed: bool
+    ) -> Iterator[tuple[Transaction, Any, bool]]:
+        with self.borrow(user) as (transaction, raw):
+            yield transaction, raw, not connections[self.source_of(user)].autocommit
 
     def checks(self, alias: str, leases: Iterable[Lease]) -> bool:
         return any(lease.user and self.source_of(lease.user) == alias for lease in leases)

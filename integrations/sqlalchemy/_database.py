@@ -1,7 +1,7 @@
 """Which engine has a user's data, and the upkeep of its tables."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 from sqlalchemy import Engine, MetaData
@@ -53,15 +53,21 @@ class Database(BaseDatabase):
         # The dialect, since the copies that execution_options() makes of an engine share it.
         return self._engine_of(user).dialect
 
-    @contextmanager
-    def borrow(self, user: User, *, to_write: bool) -> Iterator[tuple[Transaction, Any, bool]]:
+    def borrow(self, user: User) -> AbstractContextManager[tuple[Transaction, Any]]:
         engine = self._engine_of(user)
-        with ExitStack() as stack:
-            # A second connection could exhaust a pool that has one for each thread.
-            connection, is_callers = _in_use.connection_to(engine, to_write=to_write)
-            connection = connection or stack.enter_context(engine.connect())
-            transaction = _hooks.transactions.get(connection) or _hooks.new_transaction(connection)
-            yield transaction, stack.enter_context(_hooks.driver_of(connection)), is_callers
+        return _in_use.using(engine, next(reversed(_in_use.connections_to(engine)), None))
+
+    @contextmanager
+    def borrow_for_answer(
+        self, user: User, *, has_committed: bool
+    ) -> Iterator[tuple[Transaction, Any, bool]]:
+        engine = self._engine_of(user)
+        connection, is_open = _in_use.for_answer(engine, has_committed=has_committed)
+        with _in_use.using(engine, connection) as (transaction, raw):
+            yield transaction, raw, is_open
+
+    def expect_flushes(self, user: User) -> None:
+        _in_use.expect_flushes(self._engine_of(user))
 
     def drop_stale(self, users: Iterable[User]) -> None:
         _sessions.drop_stale({self.source_of(user) for user in users})

@@ -178,4 +178,6 @@ def test_error_tree():
         "LockUnavailable": "UserLockError",
         "LockLost": "UserLockError",
         "LockUsageError": "UserLockError",
+        "AnswerLost": "UserLockError",
+        "KeyReused": "UserLockError",
     }

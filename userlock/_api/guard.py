@@ -104,6 +104,8 @@ class _Guard:
             if once._key is None:
                 raise LockUsageError(f"the Once of {self._label!r} needs a key")
             sources += [once._key, once._payload]
+            if "label" not in {**own.options, **marker.options}:
+                self._refuse_second_owner_of_label()
         for source in sources:
             if isinstance(source, str):
                 self._check_parameter(source)
@@ -140,8 +142,10 @@ class _Guard:
         return call
 
     def _once(self, block: Block[Any], call: Handler, args: Any, kwargs: Any) -> Any:
-        run = start_run(self._planner.database, block.leases_in_order(), self._rule, args, kwargs)
-        return call_once(run, call, args, kwargs)
+        run = start_run(
+            self._planner.database, block.leases_in_order(), self._rule, args, kwargs, is_guard=True
+        )
+        return call_once(run, call, lambda recover: recover(*args, **kwargs))
 
     def _cover(self, result: object, block: Block[Any]) -> object:
         """Some results are work that has yet to run. Keep that under the lock, or refuse it."""
@@ -187,6 +191,14 @@ class _Guard:
         if parameter is None or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise LockUsageError(
                 f"{name!r} is not a single parameter of {self._label}{self._signature}"
+            )
+
+    def _refuse_second_owner_of_label(self) -> None:
+        """A key belongs to a label, so a namesake in another module would share its answers."""
+        module = getattr(self._handler, "__module__", "")
+        if (other := self._planner.modules_by_label.setdefault(self._label, module)) != module:
+            raise LockUsageError(
+                f"{self._label!r} has once= in both {other} and {module}; give each a label="
             )
 
     def _is_async(self) -> LockUsageError:

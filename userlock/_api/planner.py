@@ -31,6 +31,7 @@ class Planner:
     ) -> None:
         self._manager = manager
         self.database = database
+        self.modules_by_label: dict[str, str] = {}  # of the guards that have once=
         self._emit = emit
         self._defaults = defaults
         self._prefix = prefix

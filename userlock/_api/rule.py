@@ -17,7 +17,7 @@ class Rule:
     and then its method. The last one is the handler, and a later marker wins over an earlier.
     """
 
-    __slots__ = ("_also", "_handler", "_once", "_options", "_read_only")
+    __slots__ = ("_also", "_handler", "_key_scope", "_once", "_options", "_read_only")
 
     # An adapter's `also=` may need a logged-in user, so it is not asked about an anonymous request.
     _asks_also_if_anonymous = False
@@ -26,6 +26,7 @@ class Rule:
         self._handler: Any = marked[-1] if marked else None
         self._options: dict[str, Any] = {"label": label[:MAX_NAME_LENGTH]}
         self._also: list[Also] = []
+        self._key_scope: list[str] = []  # tells apart handlers whose labels may be the same
         self._once: Once | None = None
         self._read_only = False
         for marker in map(marker_of, marked):

@@ -25,13 +25,21 @@ class Transport(NamedTuple):
 
     once: Once | None
     """The adapter's setting, for a handler that has none of its own."""
+    target: str
+    """What the request is sent to, such as its method and path. A repeat must always match it."""
     key: Callable[[], object]
     """Reads the request's own key, or gives None. That key is the same whatever the handler."""
     payload: Callable[[], bytes]
-    """What a repeat must match, unless `Once` has a `payload`."""
+    """The rest that a repeat must match, unless `Once` has a `payload`."""
     codec: Codec
     is_safe: bool = False
     """The request changes nothing, as a GET, so no key is ever required of it."""
+
+
+class _Origin(NamedTuple):
+    once: Once
+    key: str
+    is_guard: bool
 
 
 class Run:
@@ -48,6 +56,7 @@ class Run:
         label: str,
         receipt: Receipt,
         codec: Codec,
+        origin: "_Origin",
     ) -> None:
         assert leases[0]._versions is not None
         self._database = database
@@ -56,6 +65,8 @@ class Run:
         self._label = label
         self._receipt = receipt
         self._codec = codec
+        self._origin = origin
+        self._is_stream = False
         self.is_replay = False
         self.answer: Any = None
         self.recover: Callable[..., Any] | None = None
@@ -66,22 +77,39 @@ class Run:
         `only_if_committed` is for a result that says "try again".
         """
         try:
+            self._database.expect_flushes(self._versions.acquisition.user)
             checked = [lease._versions for lease in self._leases if lease._versions]
             if not any(each.is_refused for each in checked) and not self._receipt.is_refused:
                 self._store(self._encode(result), only_if_committed)
         except Exception as error:
             self.keep_nothing(f"{type(error).__name__}: {error}")
         finally:
-            self.end()
+            self._detach()
 
     def keep_nothing(self, reason: str) -> None:
         """Log that there is no answer to keep. What the handler still writes gets its receipt."""
+        self._is_stream = True
         log.warning("the answer of %r is not kept for a repeat: %s", self._label, reason)
 
     def end(self) -> None:
-        """The handler is over, so later transactions of its block carry no receipt."""
-        if self._versions.receipts.get(self._receipt.id) is self._receipt:
-            del self._versions.receipts[self._receipt.id]
+        """The handler is over without an answer. Later writes of its block carry no receipt."""
+        try:
+            if self._receipt in self._versions.receipts:
+                self._database.expect_flushes(self._versions.acquisition.user)
+        except Exception:  # the handler's own error is the one to raise
+            log.warning("the unsaved changes of %r get no receipt", self._label, exc_info=True)
+        finally:
+            self._detach()
+
+    def _detach(self) -> None:
+        self._versions.receipts.pop(self._receipt, None)
+
+    def _covers(self, inner: _Origin) -> bool:
+        """Whether `inner` is this same call, as when an adapter and a guard read one marker."""
+        if inner[:2] != self._origin[:2]:
+            return False
+        # Once its handler has returned a stream, only a guard on that stream is still to come.
+        return not self._is_stream or (inner.is_guard and not self._origin.is_guard)
 
     def _decide(self, recover: Callable[..., Any] | None) -> None:
         acquisition, found = self._versions.acquisition, self._look_up()
@@ -99,16 +127,17 @@ class Run:
                     "look up its outcome, or give Once a recover=",
                 )
             self.recover = recover
-        self._versions.receipts[self._receipt.id] = self._receipt
+        self._versions.receipts[self._receipt] = self
 
     def _look_up(self) -> Found | None:
-        with self._database.borrow(self._versions.acquisition.user, to_write=False) as borrowed:
-            transaction, connection, _ = borrowed
+        with self._database.borrow(self._versions.acquisition.user) as borrowed:
+            transaction, connection = borrowed
             found: Found | None = transaction._look_up(connection, self._versions, self._receipt)
             return found
 
     def _store(self, answer: bytes, only_if_committed: bool) -> None:
-        with self._database.borrow(self._versions.acquisition.user, to_write=True) as borrowed:
+        user, has_committed = self._versions.acquisition.user, self._receipt.is_written
+        with self._database.borrow_for_answer(user, has_committed=has_committed) as borrowed:
             transaction, connection, is_callers = borrowed
             keep = transaction._add_answer if is_callers else transaction._commit_answer
             keep(connection, self._versions, self._receipt, answer, only_if_committed)
@@ -138,6 +167,8 @@ def start_run(
     args: Sequence[object],
     kwargs: Mapping[str, object],
     transport: Transport | None = None,
+    *,
+    is_guard: bool = False,
 ) -> Run | None:
     """None for an ordinary request. `leases` start with the user's own, if it has a user."""
     once, label = rule._once or (transport and transport.once), rule._options["label"]
@@ -154,39 +185,42 @@ def start_run(
         return source(*args, **kwargs)
 
     if once._key is not None:
-        key, scope = read(once._key), ["label", label]
+        key, scope = read(once._key), ["label", label, *rule._key_scope]
     elif transport is not None:
         key, scope = transport.key(), ["header"]
     else:
         raise LockUsageError(f"the Once of {label!r} needs a key, as there is no header to read")
     if key is None:
         if once._required and not (transport and transport.is_safe):
-            raise BadKey(f"{label!r} requires a key, and this request has none")
+            raise BadKey("this request needs an idempotency key, and has none", label=label)
         return None
-    receipt_id = row_id(versions.acquisition.request.key, *scope, key_text(key))
-    if receipt_id in versions.receipts:
-        return None  # an adapter and a guard have both read the same marker
+    origin = _Origin(once, key_text(key), is_guard)
+    if any(run._covers(origin) for run in versions.receipts.values()):
+        return None
 
     if once._payload is not None:
-        payload = read(once._payload)
+        payload = digest_of(read(once._payload))
     else:
-        payload = transport.payload() if transport else None
-    receipt = Receipt(receipt_id, digest_of(payload), once._keep)
-    run = Run(database, leases, label, receipt, transport.codec if transport else once._codec)
+        payload = digest_of(transport.payload() if transport else None)
+    if transport is not None:
+        payload = digest_of([transport.target, payload])
+    receipt_id = row_id(versions.acquisition.request.key, *scope, origin.key)
+    receipt = Receipt(receipt_id, payload, once._keep)
+    run = Run(
+        database, leases, label, receipt, transport.codec if transport else once._codec, origin
+    )
     run._decide(once._recover)
     return run
 
 
-def call_once(
-    run: Run | None, call: Callable[[], Any], args: Sequence[object], kwargs: Mapping[str, object]
-) -> Any:
-    """The result of `call()`, of `recover` in its place, or of the first request."""
+def call_once(run: Run | None, call: Callable[[], Any], recovering: Callable[[Any], Any]) -> Any:
+    """The first request's result, or that of `call()`, or of `recovering(recover)` in its place."""
     if run is None:
         return call()
     if run.is_replay:
         return run.answer
     try:
-        result = call() if run.recover is None else run.recover(*args, **kwargs)
+        result = call() if run.recover is None else recovering(run.recover)
     except BaseException:
         run.end()
         raise

@@ -42,10 +42,11 @@ class Transaction:
         self.is_unchecked = _is_unchecked.get()
         """Whether it began inside `unchecked()`."""
         self._kinds: set[Kind] = set()  # of the statements that it has run
+        self._expects_write = False
         self._outermost_savepoint = ""
         # The blocks that it is checked for, and whether its snapshot is as new as theirs.
         self._blocks: dict[Versions, bool] = {}
-        self._receipts: dict[Receipt, Versions] = {}  # of the runs during which it was used
+        self._receipts: dict[Receipt, Versions] = {}  # of the runs during which it has written
 
     @staticmethod
     def would_be_unchecked() -> bool:
@@ -58,9 +59,14 @@ class Transaction:
         return self._kinds - {Kind.BEGIN} == {Kind.READ}
 
     @property
-    def has_work(self) -> bool:
-        """Whether it has written, or has run any statement for a request with a key."""
-        return Kind.WRITE in self._kinds or bool(self._receipts)
+    def has_written(self) -> bool:
+        """Whether it has written, or expects to."""
+        return Kind.WRITE in self._kinds or self._expects_write
+
+    def expect_write(self, connection: Any) -> None:
+        """The library has changes that it will flush later, perhaps after the handler."""
+        self._join(connection, self._blocks_of_caller(), Kind.WRITE)
+        self._expects_write = True
 
     def before_statement(self, connection: Any, statement: str) -> bool:
         """Returns True for a write that needs a check, and that autocommit would leave without.
@@ -128,12 +134,13 @@ class Transaction:
         self, connection: Any, block: Versions, receipt: Receipt, answer: bytes, if_committed: bool
     ) -> None:
         """Write it in this transaction, so that only its commit keeps it."""
-        self._join(connection, [block], Kind.WRITE)
+        self._join(connection, [block], Kind.READ)
         self._kinds.add(Kind.SETTING)
-        driver, has_written = self._driver(connection), Kind.WRITE in self._kinds
-        if if_committed and not has_written:
+        driver = self._driver(connection)
+        if if_committed and receipt not in self._receipts:
             is_kept = receipt.is_written and receipt.add_answer(driver, answer)
         else:
+            self._receipts[receipt] = block  # if another run has the key, the commit is refused
             is_kept = receipt.write(driver, answer)
         if is_kept:
             self._receipts.pop(receipt, None)
@@ -159,8 +166,8 @@ class Transaction:
         if new := [each for each in blocks if each not in self._blocks]:
             self._read_versions(connection, new, kind)
         for block in blocks:
-            if block.receipts and block in self._blocks:
-                self._receipts |= dict.fromkeys(block.receipts.values(), block)
+            if block.receipts and kind is Kind.WRITE:
+                self._receipts |= dict.fromkeys(block.receipts, block)
 
     def _read_versions(self, connection: Any, new: list[Versions], kind: Kind) -> None:
         is_open = self._is_open(connection)
@@ -187,6 +194,7 @@ class Transaction:
     def _start_afresh(self) -> None:
         self.is_unchecked, self._outermost_savepoint = _is_unchecked.get(), ""
         self._kinds, self._blocks, self._receipts = set(), {}, {}
+        self._expects_write = False
 
     def _blocks_of_caller(self) -> list[Versions]:
         every = [lease._versions for lease in owned()]

@@ -22,14 +22,23 @@ class BaseDatabase(ABC):
         """Names the database that has this user's data, as its `Transaction`s name it."""
 
     @abstractmethod
-    def borrow(
-        self, user: User, *, to_write: bool
-    ) -> AbstractContextManager[tuple[Any, Any, bool]]:
-        """A connection to the user's database, for reading or writing a receipt.
+    def borrow(self, user: User) -> AbstractContextManager[tuple[Any, Any]]:
+        """A `Transaction` and the driver's connection, for reading a receipt.
 
-        It gives a `Transaction`, the driver's connection, and whether that transaction is the
-        caller's own, which the caller will commit or roll back. If it is not, a write commits it.
+        They should be the caller's own if it has a connection open, as the pool may have no other.
         """
+
+    @abstractmethod
+    def borrow_for_answer(
+        self, user: User, *, has_committed: bool
+    ) -> AbstractContextManager[tuple[Any, Any, bool]]:
+        """Likewise for keeping an answer, and whether the handler's transaction is still open.
+
+        If it is, it must be that one. If not, the answer is committed on the connection at once.
+        """
+
+    def expect_flushes(self, user: User) -> None:  # noqa: B027  (a library may write at once)
+        """A handler is over. Call `expect_write` on each transaction that has unsaved changes."""
 
     def drop_stale(self, users: Iterable[User]) -> None:  # noqa: B027  (a library may cache nothing)
         """Forget what the caller has read from their databases, as it is about to wait for them."""

@@ -58,7 +58,7 @@ class Versions:
         self.set_up = set_up  # how to create the tables
         self.is_enforced = acquisition.mode is Mode.ENFORCE
         self.is_refused = False
-        self.receipts: dict[str, Any] = {}  # by id, of the runs whose handlers are under way
+        self.receipts: dict[Any, Any] = {}  # the receipt of each run under way, to that run
         self._reporter = reporter
         key, resources = acquisition.request.key, acquisition.request.scope.resources
         self.is_whole = resources is None

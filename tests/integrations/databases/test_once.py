@@ -1,12 +1,13 @@
 """Once around open transactions, rivals and streams, and what it costs."""
 
 import pickle
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from uuid import uuid4
 
 import pytest
+from sqlalchemy import select, text
 from sqlalchemy.orm import Session
 
 from tests.support.actors import Task
@@ -14,7 +15,7 @@ from tests.support.banks import Wallet, new_engine
 from userlock import AnswerLost, KeyReused, LockLost, LockUsageError, Once, locking
 from userlock._api import transaction
 from userlock.integrations.sqlalchemy import Database
-from userlock.pipeline import LockBehavior
+from userlock.pipeline import LockBehavior, Pipeline
 from userlock.testing import lose
 
 ONE = pytest.mark.only("sqlite", "sqlalchemy")
@@ -176,12 +177,13 @@ def test_a_key_belongs_to_one_label_so_it_can_be_passed_on(bank):
 @ONE
 def test_a_marker_that_an_adapter_and_a_guard_both_read_makes_one_run(bank, db):
     @bank.locks.guard(user=lambda _: 1024)
-    @locking(once=lambda command: command, label="buy")
+    @locking(once=lambda command: command)
     def buy(command):
         return bank.credit() or bank.gold()
 
     lock = LockBehavior(bank.locks, user=lambda _: 1024)
-    assert (lock(7, buy), lock(7, buy), buy(7)) == (1, 1, 1)
+    assert (lock(7, buy), lock(7, buy)) == (1, 1)
+    assert db.sql("SELECT count(*) FROM userlock_receipts") == [(1,)]
 
 
 @ONE
@@ -271,3 +273,98 @@ def test_a_wrong_set_up(bank, db, connect):
     db.sql("DROP TABLE userlock_receipts")
     with pytest.raises(LockUsageError, match="create_tables"):
         keyed(bank.locks, print)("k")
+
+
+ON_POSTGRESQL = pytest.mark.only("postgresql", "sqlalchemy")
+
+
+@ON_POSTGRESQL
+@pytest.mark.parametrize("result", [object, lambda: "x" * 2**21, lambda: 1 / 0])
+def test_a_late_flush_gets_its_receipt_also_without_an_answer(bank, result):
+    buy = keyed(bank.locks, lambda: session.add(Wallet(id=7, gold=1)) or result())
+    with Session(bank.engine) as session:
+        with suppress(ZeroDivisionError):
+            buy("k")
+        session.commit()
+        with pytest.raises(AnswerLost):
+            buy("k")
+
+
+@ON_POSTGRESQL
+def test_the_answer_goes_with_the_connection_that_has_written(bank):
+    def buy():
+        writer.execute(text("UPDATE wallets SET gold = gold + 1"))
+        return reader.scalar(text("SELECT random()"))
+
+    with bank.engine.connect() as writer, bank.engine.connect() as reader:
+        rolled_back = keyed(bank.locks, buy)("k")
+        writer.rollback()
+        reader.commit()
+        committed = keyed(bank.locks, buy)("k")
+        writer.commit()
+    assert keyed(bank.locks, buy)("k") == committed != rolled_back
+
+
+@ON_POSTGRESQL
+def test_runs_that_only_read_leave_nothing_on_a_session_that_is_used_again(bank):
+    def read():
+        return session.scalar(select(Wallet.gold).limit(1))
+
+    with Session(bank.engine) as session:
+        assert keyed(bank.locks, read)("a") == 0
+        with pytest.raises(ZeroDivisionError):
+            keyed(bank.locks, lambda: 1 / read())("b")
+        keyed(bank.locks, lambda: session.add(Wallet(id=7, gold=1)) or session.commit())("c")
+    assert (keyed(bank.locks, list)("a"), keyed(bank.locks, list)("b")) == (0, [])
+
+
+@ON_POSTGRESQL
+@pytest.mark.parametrize("has_setting", [False, True])
+def test_a_read_after_the_commit_does_not_lose_the_answer(bank, has_setting):
+    def buy():
+        connection.execute(text("UPDATE wallets SET gold = gold + 1"))
+        connection.commit()
+        if has_setting:
+            connection.execute(text("SET LOCAL app.tenant = 'a'"))
+        return connection.scalar(text("SELECT max(gold) FROM wallets"))
+
+    for _ in range(2):
+        with bank.engine.connect() as connection:
+            assert keyed(bank.locks, buy)("k") == 1
+
+
+@ONE
+def test_a_repeat_while_the_first_stream_is_unread_does_not_run(bank):
+    buy = keyed(bank.locks, lambda: bank.credit() or (each for each in "ab"))
+    with bank.locks.hold(1024):
+        stream = buy("k")
+        with pytest.raises(AnswerLost):
+            buy("k")
+        assert (list(stream), bank.gold()) == (["a", "b"], 1)
+
+
+@ONE
+def test_handlers_of_the_same_name_never_share_a_key(bank):
+    commands = Pipeline([LockBehavior(bank.locks, user=lambda _: 1024)])
+    for kind in (int, float):
+        commands.handler(kind)(locking(once=int)(lambda command: repr(command)))
+    assert [commands.send(each) for each in (5, 5.0, 5)] == ["5", "5.0", "5"]
+
+    for module, expected in (("shop", nullcontext()), ("auction", pytest.raises(LockUsageError))):
+        exec("def create(key): ...", names := {"__name__": module})
+        with expected:
+            bank.locks.guard(names["create"], user="key", once="key")
+
+
+@ONE
+def test_in_a_pipeline_recover_passes_the_later_behaviors(bank):
+    def note(command, call_next):
+        return ["behavior", call_next(command)]
+
+    commands = Pipeline([LockBehavior(bank.locks, user=lambda _: 1024), note])
+    commands.handler(str)(len)
+    once = Once(int, recover=lambda command: commands.send("recovered"))
+    commands.handler(int)(locking(once=once)(lambda command: bank.credit() or 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        commands.send(7)
+    assert commands.send(7) == ["behavior", ["behavior", 9]]

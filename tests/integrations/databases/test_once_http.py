@@ -221,6 +221,23 @@ def test_a_once_without_a_key_sets_the_headers_options(serve):
     send = serve(counting(), own=Once(required=True, payload=lambda *_: "the same"))
     assert send(headers={"User": "1024"}).status_code == 400
     assert (send(data="a").text, send(data="b").text) == ("1", "1")
+    assert send("PUT").status_code == 422
+
+
+def test_flask_hooks_and_limits_work_as_without_a_key(serve):
+    def view():
+        if flask.request.args:
+            flask.request.max_content_length = 2
+        return flask.request.get_data() or flask.request.form["item"]
+
+    app = doors.flask_app(serve.bank.locks, view)
+    app.before_request(
+        lambda: (flask.request.method == "PUT" and flask.request.data and None) or None
+    )
+    client = app.test_client()
+    assert client.put("/", data={"item": "sword"}, headers=KEY).text == "sword"
+    other = {**KEY, "Idempotency-Key": "other"}
+    assert client.post("/?small", data="large", headers=other).status_code == 413
 
 
 def test_once_needs_a_database(set_up, framework, server_kind):

@@ -162,3 +162,9 @@ def test_a_non_blocking_method_is_refused(serve):
 
     method.experimental_non_blocking = True
     assert status_of(lambda: serve(method, "unary_stream")(ME)) == StatusCode.INTERNAL
+
+
+def test_a_rule_marks_a_method_by_its_name(serve, locks):
+    buy = serve(lambda request, context: b"ok", rules={"/Shop/B*": read_only})
+    with Holder(locks):
+        assert buy(ME) == b"ok"

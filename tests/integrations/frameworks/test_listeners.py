@@ -68,5 +68,6 @@ def test_opentelemetry(connect):
         "userlock.outcome": "busy",
         "userlock.user": "KR:player-7",
         "userlock.label": "buy",
+        "userlock.blocked_by": "held_by_other",
         "error.type": "LockTimeout",
     }

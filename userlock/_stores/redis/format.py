@@ -2,7 +2,9 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 from urllib.parse import quote, unquote
 
 from ..._contender import Contender
@@ -34,14 +36,18 @@ def describe(scope: Scope, label: str, pid: int) -> str:
 
 
 def contender_from(entry: bytes, age_ms: int, left_ms: int | None = None) -> Contender:
-    token, scope, about_json = entry.decode().split(" ", 2)
+    """A holder counts whatever its entry says, so what can't be read of that is left unknown."""
+    token, scope, about_json = entry.decode(errors="replace").split(" ", 2)
     mode, *names = scope.split(",")
-    about = json.loads(about_json)
+    about: dict[str, Any] = {}
+    with suppress(ValueError, TypeError, RecursionError):
+        about |= json.loads(about_json)
+    label, host, pid = about.get("label"), about.get("host"), about.get("pid")
     return Contender(
         id=token,
-        label=about["label"],
-        host=about["host"],
-        pid=about["pid"],
+        label=label if isinstance(label, str) else "unknown",
+        host=host if isinstance(host, str) else None,
+        pid=pid if isinstance(pid, int) else None,
         age=max(age_ms, 0) / 1000,
         time_left=None if left_ms is None else left_ms / 1000,
         resources=frozenset(map(unquote, names)) or None,

@@ -1,0 +1,60 @@
+"""Only ENFORCE refuses a conflicting commit, and a key commits once in every mode."""
+
+import pytest
+
+from tests.support.actors import Task
+from userlock import LockLost
+
+pytestmark = pytest.mark.parametrize("mode", ["observe", "off"])
+
+
+def test_a_conflicting_commit_succeeds_and_is_counted(open_bank, rival, events, mode):
+    bank = open_bank(mode=mode, on_event=events.append)
+    with bank.locks.hold(1024, label="buy") as lease:
+        stale = bank.gold()
+        rival()
+        bank.set_gold(stale + 1)
+        bank.credit()
+    conflicts = [(e.label, e.user.id) for e in events if e.kind == "conflicted"]
+    assert (conflicts, bank.gold(), lease.lost) == ([("buy", "1024")], 2, False)
+
+
+@pytest.mark.only("postgresql-rr", "mysql-rr")
+def test_also_from_an_older_snapshot(open_bank, rival, events, mode):
+    bank = open_bank(mode=mode, on_event=events.append)
+    with bank.locks.hold(1024):
+        bank.credit(reached=lambda point: point == "before the write" and rival(wallet=2048))
+    assert (bank.gold(), [e.kind for e in events].count("conflicted")) == (1, 1)
+
+
+@pytest.mark.only("postgresql", "mysql-rr", "sqlite")
+def test_its_commit_still_refuses_an_enforcing_rival(open_bank, mode):
+    modes = {"strict": "enforce", "loose": mode}
+    bank = open_bank(mode=lambda user, label: modes[label])
+
+    def loose():
+        with bank.locks.hold(1024, label="loose"):
+            bank.credit()
+        bank.leave_thread()
+
+    with bank.locks.hold(1024, label="strict"), pytest.raises(LockLost):
+        bank.gold()
+        Task(loose).result()
+        bank.credit()
+
+
+@pytest.mark.only("postgresql", "mysql-rr", "sqlite")
+def test_a_key_commits_once_and_is_replayed(open_bank, mode):
+    bank, runs = open_bank(mode=mode), []
+
+    @bank.locks.guard(user=lambda key: 1024, once="key")
+    def buy(key):
+        runs.append(key)
+        if len(runs) == 1:
+            Task(lambda: [buy(key), bank.leave_thread()]).result()
+        bank.credit()
+        return "bought"
+
+    with pytest.raises(LockLost):
+        buy("k")
+    assert (buy("k"), len(runs), bank.gold()) == ("bought", 2, 1)
