@@ -47,7 +47,7 @@ def test_a_busy_job_is_requeued_on_a_budget_of_its_own(send, server, locks):
         assert outcome(job, "RETRY")["exc_type"] == "LockTimeout"
         assert outcome(send("limited", 1024), "FAILURE")["exc_type"] == "LockTimeout"
         assert outcome(send("double", 21)) == 42
-    headers = outcome(job)
+    headers = json.loads(until(lambda: server.client.get("headers"), 3 * PATIENCE))
     assert headers["trace"] == "kept" and headers["userlock_requeues"] >= 1
     assert server.client.lrange("runs", 0, -1) == [b"0", b"1"]
 

@@ -1,3 +1,5 @@
+import json
+
 import redis
 from celery import Celery
 from ledger import URL, credit, locks
@@ -35,7 +37,8 @@ def impatient(self, character_id):
     redis.Redis.from_url(URL).rpush("runs", self.request.retries)
     if not self.request.retries:
         raise self.retry(countdown=0)
-    return self.request.headers
+    # Not as its result: Celery may store the first run's RETRY on top of this run's SUCCESS.
+    redis.Redis.from_url(URL).set("headers", json.dumps(self.request.headers), ex=600)
 
 
 @app.task(name="limited", max_requeues="2")
