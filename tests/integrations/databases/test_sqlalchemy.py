@@ -76,9 +76,10 @@ def test_a_two_phase_commit_is_checked(bank, rival):
     with bank.locks.hold(1024):
         bank.gold()
         rival()
-        with pytest.raises(LockLost), Session(bank.engine, twophase=True) as session:
-            session.execute(SET_GOLD)
-            session.commit()
+        with pytest.raises(LockLost), bank.engine.connect() as connection:
+            transaction = connection.begin_twophase()
+            connection.execute(SET_GOLD)
+            transaction.prepare()
     assert bank.gold() == 100
 
 
