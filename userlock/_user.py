@@ -112,7 +112,8 @@ def to_user(value: object, default_region: str | None) -> User:
 def guest_with(cookie: str, region: str | None) -> Guest:
     """The cookie may be a secret, so keys and logs get only a digest of it."""
     digest = hashlib.sha256(cookie.encode(errors="surrogatepass")).hexdigest()
-    return Guest(region or "guest", GUEST + digest[:32])
+    # This region sorts before those of real users, so a guest's login may wait for its user.
+    return Guest(region or "0-guest", GUEST + digest[:32])
 
 
 def key_of(prefix: str, user: User) -> str:

@@ -70,6 +70,7 @@ class Turn:
             if block is not None:
                 # Inside another block, the caller's open transaction is that block's work.
                 if locks._database is not None and block._users and not owned():
+                    block.settle_mode()  # first, since a mode hook may read rows as well
                     locks._database.drop_stale(block._users.values())
                 self._blocks.append(block)  # first, so that no interrupt can come between the two
                 self.leases += tuple([each for each in block.__enter__().values() if each.user])
@@ -118,7 +119,9 @@ class Turn:
                 try:
                     yield
                     # chain() hides close(), which `yield from` would call a second time.
-                    return (yield from body if isinstance(body, Generator) else chain(body))
+                    result = yield from body if isinstance(body, Generator) else chain(body)
+                    self._end_run()
+                    return result
                 finally:
                     if hasattr(body, "close"):
                         body.close()
@@ -145,13 +148,21 @@ class Turn:
         for block in self._blocks:
             block.__exit__(None, None, None)
 
+    def _end_run(self) -> None:
+        """Only the request's own thread can see the changes that it has yet to flush."""
+        if self._run is not None:
+            self._run.end()
+
     def __enter__(self) -> Self:
         self._entered = True
         return self
 
     def _exit(self, *_: object) -> None:
         if not self._passed_on:
-            self.end()
+            try:
+                self._end_run()
+            finally:
+                self.end()
         self._exit_watch = None
 
     if TYPE_CHECKING:

@@ -56,3 +56,24 @@ def test_a_guest_is_in_the_default_region_and_locks_nobody_else(connect):
     with Turn() as turn:
         turn.take(locks, rule, lambda: locks.guest("cart"))
         assert [lease.user.region for lease in turn.leases] == ["KR"]
+
+
+def test_a_guard_refuses_to_lock_others_for_a_guest(locks):
+    gift = locks.guard(lambda: None, user=lambda: locks.guest("cart"), also=lambda: [("KR", 7)])
+    with pytest.raises(LockUsageError, match="guest"):
+        gift()
+
+
+def test_a_guest_may_wait_for_a_real_user(connect):
+    locks = connect("memory://")
+    with Holder(locks, ("KR", 7)), locks.hold(locks.guest("cart")), pytest.raises(LockTimeout):
+        visit(locks, ("KR", 7), wait=0.05)
+
+
+def test_an_enforced_user_is_enforced_beside_any_other(connect):
+    modes = {"7": "enforce"}
+    locks = connect("memory://", region="KR", mode=lambda user, _: modes.get(user.id, "off"))
+    with locks.hold_all(1, 7):
+        assert locks.require(7).locked
+    with locks.hold(locks.guest("cart")), locks.hold(7) as lease:
+        assert lease.locked

@@ -22,7 +22,7 @@ from .._runtime.clock import now
 from .._runtime.native import caller
 from .._runtime.watched_exit import WatchedExit
 from .._scope import Scope
-from .._user import User
+from .._user import Guest, User
 from .lease import Lease, release, release_later
 from .ownership import Holdings, holdings_of, innermost, owned
 
@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 ANONYMOUS = ""  # the key of the lease in a block without users
 LISTENERS_PATIENCE = 60.0
+_STRICTEST_FIRST = (Mode.ENFORCE, Mode.OBSERVE, Mode.OFF)
 
 
 class Block(Generic[T]):
@@ -93,6 +94,10 @@ class Block(Generic[T]):
         """As its users were given, so the request's own comes first. Empty when anonymous."""
         return [self._leases[key] for key in self._users]
 
+    def settle_mode(self) -> None:
+        """Ask the mode hook now, and not on entering."""
+        self._mode = self._choose_mode(self._manager())
+
     def _take_all(self) -> None:
         if _get_running_loop() is not None:
             blocking.refuse_asyncio_task()
@@ -121,7 +126,7 @@ class Block(Generic[T]):
         # 2. Take the others in the order of their keys, which everybody follows.
         taken: list[Acquisition] = []
         mode = self._mode or manager.mode
-        if not isinstance(mode, Mode) or is_nested:
+        if not isinstance(mode, Mode) or (is_nested and self._mode is None):
             mode = self._choose_mode(manager) if keys else Mode.ENFORCE
         started, outage = now(), None
         for key in keys:
@@ -155,11 +160,14 @@ class Block(Generic[T]):
 
     def _choose_mode(self, manager: LockManager) -> Mode:
         """A nested hold keeps the outer one's, so that a switch never splits a request."""
-        if outer := innermost(manager.namespace):
+        outer = innermost(manager.namespace)
+        # A visitor chooses its cookie, and so could choose the mode of a real user's hold.
+        if outer and not isinstance(outer.user, Guest):
             return outer.mode
         if isinstance(manager.mode, Mode):
             return manager.mode
-        return ask(manager.mode, next(iter(self._users.values())), self._options.label)
+        modes = [ask(manager.mode, user, self._options.label) for user in self._users.values()]
+        return min(modes, key=_STRICTEST_FIRST.index)
 
     def _reenter(self, key: str, manager: LockManager, owner: object, mine: list[Holdings]) -> bool:
         # No generator here: an interrupt that lands in an abandoned one's clean-up is swallowed.

@@ -142,9 +142,8 @@ class _Guard:
         return call
 
     def _once(self, block: Block[Any], call: Handler, args: Any, kwargs: Any) -> Any:
-        run = start_run(
-            self._planner.database, block.leases_in_order(), self._rule, args, kwargs, is_guard=True
-        )
+        database, leases = self._planner.database, block.leases_in_order()
+        run = start_run(database, leases, self._rule, args, kwargs, guarded=self._handler)
         return call_once(run, call, lambda recover: recover(*args, **kwargs))
 
     def _cover(self, result: object, block: Block[Any]) -> object:

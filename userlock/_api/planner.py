@@ -61,6 +61,8 @@ class Planner:
                     users += map(rule._as_user, listed_users(rule._argument(also, args, kwargs)))
                 else:
                     users += listed_users(also(*args, **kwargs))
+        if len(users) > 1 and isinstance(users[0], Guest):
+            raise LockUsageError("a guest's request can't lock other users through also=")
         options = self._defaults.updated(rule._options)
         if within < options.wait:
             options = options._replace(wait=max(within, 0))

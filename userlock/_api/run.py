@@ -1,5 +1,6 @@
 """Once: whether a request with a key runs, is replayed or is refused, and what is kept of it."""
 
+import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ class Transport(NamedTuple):
 class _Origin(NamedTuple):
     once: Once
     key: str
+    scope: list[str]
+    handler: object
     is_guard: bool
 
 
@@ -89,27 +92,35 @@ class Run:
     def keep_nothing(self, reason: str) -> None:
         """Log that there is no answer to keep. What the handler still writes gets its receipt."""
         self._is_stream = True
+        self._expect_flushes()
         log.warning("the answer of %r is not kept for a repeat: %s", self._label, reason)
 
     def end(self) -> None:
         """The handler is over without an answer. Later writes of its block carry no receipt."""
         try:
+            self._expect_flushes()
+        finally:
+            self._detach()
+
+    def _expect_flushes(self) -> None:
+        try:
             if self._receipt in self._versions.receipts:
                 self._database.expect_flushes(self._versions.acquisition.user)
         except Exception:  # the handler's own error is the one to raise
             log.warning("the unsaved changes of %r get no receipt", self._label, exc_info=True)
-        finally:
-            self._detach()
 
     def _detach(self) -> None:
         self._versions.receipts.pop(self._receipt, None)
 
     def _covers(self, inner: _Origin) -> bool:
         """Whether `inner` is this same call, as when an adapter and a guard read one marker."""
-        if inner[:2] != self._origin[:2]:
+        outer = self._origin
+        # Different handlers may share a `Once`, as under one rule, and each needs its own receipt.
+        is_same = inner.scope == outer.scope or (inner.is_guard and inner.handler is outer.handler)
+        if not is_same or (inner.once, inner.key) != (outer.once, outer.key):
             return False
         # Once its handler has returned a stream, only a guard on that stream is still to come.
-        return not self._is_stream or (inner.is_guard and not self._origin.is_guard)
+        return not self._is_stream or (inner.is_guard and not outer.is_guard)
 
     def _decide(self, recover: Callable[..., Any] | None) -> None:
         acquisition, found = self._versions.acquisition, self._look_up()
@@ -168,7 +179,7 @@ def start_run(
     kwargs: Mapping[str, object],
     transport: Transport | None = None,
     *,
-    is_guard: bool = False,
+    guarded: Callable[..., Any] | None = None,
 ) -> Run | None:
     """None for an ordinary request. `leases` start with the user's own, if it has a user."""
     once, label = rule._once or (transport and transport.once), rule._options["label"]
@@ -194,7 +205,8 @@ def start_run(
         if once._required and not (transport and transport.is_safe):
             raise BadKey("this request needs an idempotency key, and has none", label=label)
         return None
-    origin = _Origin(once, key_text(key), is_guard)
+    handler = inspect.unwrap(rule._handler if guarded is None else guarded)
+    origin = _Origin(once, key_text(key), scope, handler, is_guard=guarded is not None)
     if any(run._covers(origin) for run in versions.receipts.values()):
         return None
 

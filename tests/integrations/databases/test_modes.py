@@ -1,9 +1,12 @@
 """Only ENFORCE refuses a conflicting commit, and a key commits once in every mode."""
 
 import pytest
+from sqlalchemy.orm import Session
 
 from tests.support.actors import Task
+from tests.support.banks import Wallet
 from userlock import LockLost
+from userlock.adapter import Rule, Turn
 
 pytestmark = pytest.mark.parametrize("mode", ["observe", "off"])
 
@@ -58,3 +61,18 @@ def test_a_key_commits_once_and_is_replayed(open_bank, mode):
     with pytest.raises(LockLost):
         buy("k")
     assert (buy("k"), len(runs), bank.gold()) == ("bought", 2, 1)
+
+
+@pytest.mark.only("sqlite", "sqlalchemy")
+def test_what_a_mode_hook_has_read_is_stale_like_any_earlier_read(open_bank, rival, mode):
+    read = []
+
+    def hook(user, label):
+        read.append(session.get(Wallet, 1024))
+        rival()
+        return mode
+
+    bank = open_bank(mode=hook)
+    with Session(bank.engine) as session, Turn() as turn:
+        turn.take(bank.locks, Rule("buy"), lambda: 1024)
+        assert (len(read), session.get(Wallet, 1024).gold) == (1, bank.gold()) != (1, 0)

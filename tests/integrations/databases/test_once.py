@@ -9,12 +9,14 @@ from uuid import uuid4
 import pytest
 from sqlalchemy import select, text
 from sqlalchemy.orm import Session
+from werkzeug import Client
 
 from tests.support.actors import Task
 from tests.support.banks import Wallet, new_engine
 from userlock import AnswerLost, KeyReused, LockLost, LockUsageError, Once, locking
 from userlock._api import transaction
 from userlock.integrations.sqlalchemy import Database
+from userlock.integrations.wsgi import UserLockMiddleware
 from userlock.pipeline import LockBehavior, Pipeline
 from userlock.testing import lose
 
@@ -368,3 +370,42 @@ def test_in_a_pipeline_recover_passes_the_later_behaviors(bank):
     with pytest.raises(ZeroDivisionError):
         commands.send(7)
     assert commands.send(7) == ["behavior", ["behavior", 9]]
+
+
+@ONE
+@pytest.mark.parametrize("through", ["pipeline", "guard"])
+def test_handlers_that_share_a_once_each_get_a_receipt(bank, through):
+    marker = locking(once=int)
+    commands = Pipeline([LockBehavior(bank.locks, user=lambda _: 1024, rules={"*": marker})])
+    commands.handler(int)(lambda key: bank.credit())
+    guard = bank.locks.guard(marker(lambda key: bank.credit()), user=lambda _: 1024, label="charge")
+    charge = commands.send if through == "pipeline" else guard
+    commands.handler(float)(lambda key: charge(int(key)))
+    commands.send(5.0)
+    with suppress(AnswerLost):
+        charge(5)
+    assert bank.gold() == 1
+
+
+@ONE
+@pytest.mark.parametrize("added", ["before the body", "in the body", "before an error"])
+def test_a_flush_that_comes_after_a_wsgi_body_carries_the_receipt(bank, db, added):
+    def body():
+        yield b"ok"
+        if added == "in the body":
+            session.add(Wallet(id=7, gold=1))
+
+    def app(environ, start_response):
+        if added != "in the body":
+            session.add(Wallet(id=7, gold=1))
+        if added == "before an error":
+            raise ZeroDivisionError
+        start_response("200 OK", [])
+        return body()
+
+    client = Client(UserLockMiddleware(app, bank.locks, user=lambda _: 1024, once=True))
+    with Session(bank.engine) as session:
+        with suppress(ZeroDivisionError):
+            client.post(headers={"Idempotency-Key": "k"}, buffered=True)
+        session.commit()
+    assert db.sql("SELECT count(*) FROM userlock_receipts") == [(1,)]
