@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
+from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from ._errors import LockUsageError
 from ._outage import Decision, Policy
-from ._user import MAX_NAME_LENGTH, Name, name_text
+from ._user import MAX_NAME_LENGTH, Name, name_text, quoted
 
 Seconds: TypeAlias = float | timedelta | str
 
 MIN_SECONDS = 0.001
 MAX_SECONDS = 1e9  # keeps every expiry within what Redis, Lua and the system's timers can count
 MAX_RESOURCES = 64
+MOST_RESOURCES_READ = 100_000  # with repeats; an iterable may be endless
 
 
 class HoldOptions(TypedDict, total=False):
@@ -71,13 +73,13 @@ def check_seconds(name: str, value: object, *, may_be_zero: bool = False) -> flo
     zero = "0, or " if may_be_zero else ""
     raise LockUsageError(
         f"{name} must be {zero}{MIN_SECONDS} to {MAX_SECONDS:,.0f} seconds, as a number or a "
-        f"timedelta, not {value!r}"
+        f"timedelta, not {quoted(value)}"
     )
 
 
 def check_callable(name: str, value: object) -> None:
     if not callable(value) or inspect.iscoroutinefunction(value):
-        raise LockUsageError(f"{name} must be a blocking callable, not {value!r}")
+        raise LockUsageError(f"{name} must be a blocking callable, not {quoted(value)}")
 
 
 def _wait(name: str, value: object) -> float:
@@ -93,7 +95,7 @@ def check_count(name: str, value: object) -> int:
         with suppress(ValueError):
             if (count := int(value)) >= 0:
                 return count
-    raise LockUsageError(f"{name} must be a whole number, 0 or more, not {value!r}")
+    raise LockUsageError(f"{name} must be a whole number, 0 or more, not {quoted(value)}")
 
 
 def _policy(name: str, value: object) -> object:
@@ -107,7 +109,7 @@ def _policy(name: str, value: object) -> object:
         return value
     raise LockUsageError(
         f"{name} must be a Decision, its name (fail_closed, fail_open, retry) or a hook, "
-        f"not {value!r}"
+        f"not {quoted(value)}"
     )
 
 
@@ -115,8 +117,15 @@ def _resources(name: str, value: object) -> frozenset[str] | None:
     if value is None:
         return None
     if isinstance(value, Name | bytes | bytearray) or not isinstance(value, Iterable):
-        raise LockUsageError(f"{name} must be a set of names such as {{'mail'}}, not {value!r}")
-    names = frozenset(name_text(each, "a resource") for each in value)
+        raise LockUsageError(
+            f"{name} must be a set of names such as {{'mail'}}, not {quoted(value)}"
+        )
+    given = list(islice(value, MOST_RESOURCES_READ + 1))
+    if len(given) > MOST_RESOURCES_READ:
+        raise LockUsageError(
+            f"{name} must have 1 to {MAX_RESOURCES} names, and this has no end in sight"
+        )
+    names = frozenset(name_text(each, "a resource") for each in given)
     if not 0 < len(names) <= MAX_RESOURCES:
         raise LockUsageError(
             f"{name} must have 1 to {MAX_RESOURCES} names, not {len(names)}; "
@@ -127,7 +136,7 @@ def _resources(name: str, value: object) -> frozenset[str] | None:
 
 def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise LockUsageError(f"{name} must be True or False, not {value!r}")
+        raise LockUsageError(f"{name} must be True or False, not {quoted(value)}")
     return value
 
 

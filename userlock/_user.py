@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass
-from decimal import Decimal
 from enum import Enum
 from typing import TypeAlias
 from uuid import UUID
@@ -13,6 +12,7 @@ Name: TypeAlias = str | int | UUID | Enum
 
 MAX_NAME_LENGTH = 256
 _BIG = 10**30
+_TOO_LONG = 10**MAX_NAME_LENGTH
 # A brace would move the helper keys to another cluster slot than the key's own.
 _ID_ESCAPES = str.maketrans({"%": "%25", "{": "%7B", "}": "%7D"})
 
@@ -46,6 +46,14 @@ GUEST = "%guest-"  # a real user's key can't hold this, as there each "%" become
 UserLike: TypeAlias = User | tuple[Name, Name] | Name
 
 
+def quoted(value: object) -> str:
+    """A wrong value, for an error's message. `repr` raises a ValueError on a huge number."""
+    try:
+        return f"{value!r:.200}"
+    except ValueError:
+        return f"a huge {type(value).__name__}"
+
+
 def name_text(value: object, what: str) -> str:
     """The one spelling of a region, an id or a resource."""
     if type(value) is int and -_BIG < value < _BIG:
@@ -59,7 +67,8 @@ def name_text(value: object, what: str) -> str:
     elif isinstance(value, UUID):
         text = str(value)
     elif isinstance(value, int) and not isinstance(value, bool):
-        text = str(Decimal(value))  # str() of a huge int raises a ValueError of its own
+        # Spelling out a huge number takes seconds, and this one is just too long.
+        text = int.__repr__(min(max(int(value), -_TOO_LONG), _TOO_LONG))
     else:
         found = "None" if value is None else type(value).__name__
         raise LockUsageError(f"{what} must be a str, an int, a UUID or an Enum, not {found}")
@@ -81,7 +90,7 @@ def region_text(value: object) -> str:
 
 def prefix_text(value: object) -> str:
     if not isinstance(value, str) or "{" in value or "}" in value:
-        raise LockUsageError(f"prefix must be a str without '{{' or '}}', not {value!r}")
+        raise LockUsageError(f"prefix must be a str without '{{' or '}}', not {quoted(value)}")
     return name_text(value, "prefix")
 
 

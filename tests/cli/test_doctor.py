@@ -69,3 +69,15 @@ def test_an_old_or_slow_server(userlock, server, monkeypatch):
     monkeypatch.setattr(doctor, "SLOW_ROUND_TRIP", 0)
     monkeypatch.setattr(doctor, "OLDEST_VERSION", (99, 0))
     assert troubles(userlock, server.url) == (1, {"latency": "warning", "version": "danger"})
+
+
+def test_a_server_that_refuses_time_gets_no_advice_about_acls(userlock, start_server):
+    result = userlock("doctor", "--url", start_server("--rename-command", "TIME", "").url)
+    assert result.status == 1
+    assert "refuses TIME in scripts" in result.out
+    assert "ACL" not in result.out
+
+
+def test_a_proxy_that_hangs_up_on_what_it_does_not_know(userlock, proxy):
+    proxy.hangs_up_on = [b"\r\n%b\r\n" % each for each in (b"INFO", b"TIME", b"SCAN", b"SUBSCRIBE")]
+    assert troubles(userlock, proxy.url) == (0, {"proxy": "warning", "wake-up": "warning"})

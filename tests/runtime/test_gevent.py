@@ -20,7 +20,9 @@ from userlock import Decision, LockTimeout, LockUsageError
 from userlock._acquisition.table import table
 from userlock._scope import Scope
 from userlock._stores import base
-from userlock._stores.redis.claims import ClaimSender
+from userlock._stores.redis import claims
+from userlock._stores.redis.calls import InspectCall
+from userlock._stores.redis.multiplexer import Multiplexer
 from userlock._stores.redis.server import Server
 
 block_the_hub = monkey.get_original("time", "sleep")
@@ -174,22 +176,28 @@ def test_close_hangs_up_connections_whose_hub_has_ended(own_server, connect, in_
     until(lambda: not own_server.other_clients())
 
 
-def send_claim(claims):
+def open_multiplexer(own_server):
+    server = Server(redis.Connection, {"host": "127.0.0.1", "port": own_server.port}, 30)
+    multiplexer = Multiplexer(server, of_greenlets=True)
+    multiplexer.exchange([InspectCall("key")])
+    return multiplexer
+
+
+def send_claim(multiplexer):
     request = base.Request("key", "aa-01", Scope(), "label", 1, 1, 7)
     queued = base.Busy(True, 1, place=base.Place(time.monotonic(), server_us=0))
-    return claims.claim(request, queued, base.Offer(1, base.PLACE_TTL * 1000)).claim
+    offer = base.Offer(1, base.PLACE_TTL * 1000)
+    return claims.send_claim(multiplexer, request, queued, offer).claim
 
 
 def test_a_claim_whose_hub_and_server_have_ended_is_unconfirmed(own_server, in_other_thread):
-    server = Server(redis.Connection, {"host": "127.0.0.1", "port": own_server.port}, 30)
-    claims = ClaimSender(server)
-    in_other_thread(send_claim, claims)
+    multiplexer = in_other_thread(open_multiplexer, own_server)
     own_server.freeze()
-    unanswered = in_other_thread(send_claim, claims)
+    unanswered = in_other_thread(send_claim, multiplexer)
     in_other_thread(destroy_hub)
     own_server.stop()  # with unread data, which resets the connection
     assert not unanswered.is_confirmed()
-    claims.close()
+    multiplexer.close()
 
 
 def test_a_greenlet_that_runs_on_in_a_forked_child_leaves_its_parents_call_alone(
@@ -233,15 +241,53 @@ def test_no_greenlet_or_hub_is_left_behind(url, connect):
 
 def test_looking_for_a_claims_answer_never_switches_greenlets(own_server):
     """It is done under a native mutex, on which another greenlet would block the hub."""
-    server = Server(redis.Connection, {"host": "127.0.0.1", "port": own_server.port}, 30)
-    claims, switches = ClaimSender(server), []
-    assert not send_claim(claims).is_confirmed()
+    multiplexer, switches = open_multiplexer(own_server), []
+    assert not send_claim(multiplexer).is_confirmed()
     own_server.freeze()
-    unanswered = send_claim(claims)
+    unanswered = send_claim(multiplexer)
     greenlet.settrace(lambda *switch: switches.append(switch))
     try:
         assert not unanswered.is_confirmed()
     finally:
         greenlet.settrace(None)
     assert switches == []
-    claims.close()
+    multiplexer.close()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_connecting_does_not_wait_for_the_hubs_thread_pool(server, connect, host):
+    pool, gate = gevent.get_hub().threadpool, monkey.get_original("_thread", "allocate_lock")()
+    with gate:
+        busy = [pool.spawn(lambda: gate.acquire() and gate.release()) for _ in range(pool.maxsize)]
+        request = gevent.spawn(visit, connect(f"redis://{host}:{server.port}"))
+        assert request.get(timeout=10).fence
+    gevent.wait(busy)
+
+
+def test_a_burst_after_a_script_flush_beside_a_handler_that_takes_the_cpu(own_server, connect):
+    locks = connect(own_server.url, redis_timeout=0.25, on_unavailable=Decision.FAIL_OPEN)
+    visit(locks)
+    own_server.client.script_flush()
+    burst = [gevent.spawn(visit, locks, ("KR", number)) for number in range(1000)]
+    for _ in range(5):
+        gevent.sleep(0.001)
+        block_the_hub(0.3)
+    assert not any(each.get().degraded for each in burst)
+
+
+def test_a_credential_provider_runs_in_the_applications_hub(start_server, connect):
+    server, hubs = start_server("--requirepass", "secret"), []
+
+    class Vault(redis.CredentialProvider):
+        def get_credentials(self):
+            hubs.append(gevent.get_hub())
+            return ("secret",)
+
+    locks = connect(server.new_client(credential_provider=Vault()))
+    with locks.hold(USER, lease=0.6):
+        until(lambda: len(hubs) == 2)  # the second is for the renewals
+    assert hubs == [gevent.get_hub()] * 2
+
+    with connect(server.new_client(credential_provider=Vault())).hold(USER, lease=1.5) as lease:
+        block_the_hub(2)  # the renewal goes on with the last credentials
+        assert lease.locked

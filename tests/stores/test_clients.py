@@ -8,8 +8,8 @@ import redis
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
-from tests.support import KEY, USER, certificate_in, until
-from tests.support.actors import Task, visit
+from tests.support import KEY, USER, certificate_in, until, until_queued
+from tests.support.actors import Holder, Task, visit
 from tests.support.checks import RIGHTS, assert_never_fails_open, assert_works, url_with_rights
 from tests.support.server import free_port
 from userlock import Decision, LockUnavailable, LockUsageError
@@ -72,6 +72,10 @@ def test_tls(start_server, connect, tmp_path):
     server = start_server("--tls-port", port, "--tls-auth-clients", "no", *files)
     url = f"rediss://127.0.0.1:{port}"
     assert_works(connect(f"{url}?ssl_ca_certs={certificate}", redis_timeout=10))
+    locks = connect(f"valkeys://127.0.0.1:{port}?ssl_ca_certs={certificate}", redis_timeout=10)
+    # Each writes while another reads, which TLS allows only one at a time.
+    crowd = [Task(lambda n=n: [visit(locks, ("KR", n)) for _ in range(50)]) for n in range(8)]
+    assert all(lease.fence and not lease.lost for each in crowd for lease in each.result())
     assert_never_fails_open(connect(url, redis_timeout=10), "certificate")
     assert_never_fails_open(connect(f"{url}?ssl_ca_certs={tmp_path}/missing.pem"), "TLS")
 
@@ -125,8 +129,6 @@ def test_an_acl_without_channels_costs_only_latency(own_server, connect):
 
 @pytest.mark.parametrize("denied", ["-evalsha", "-set", "-get", "resetkeys ~other:*"])
 def test_a_refused_permission_is_no_outage_and_no_holder(own_server, connect, denied):
-    if denied == "-get":  # a free key is never read
-        own_server.client.mset({KEY: 1, **{f"GlobalUserLock:US:{n}": 1 for n in range(12)}})
     assert_never_fails_open(connect(url_with_rights(own_server, f"{RIGHTS} {denied}")), "ACL")
 
 
@@ -141,3 +143,12 @@ def test_a_server_out_of_connections_is_no_outage(own_server, connect):
     until(lambda: own_server.client.info("stats")["rejected_connections"] > rejected)
     own_server.client.config_set("maxclients", 100)
     assert not patient.result().degraded
+
+
+def test_a_client_without_a_socket_still_works(connect):
+    """Users' own tests may give one. It is the connection class that is tested here."""
+    locks = connect(pytest.importorskip("fakeredis").FakeRedis())
+    with Holder(locks):
+        waiter = Task(visit, locks)
+        until_queued(locks)
+    assert waiter.result().fence

@@ -28,7 +28,6 @@ def no_keep_alives(monkeypatch):
     monkeypatch.setattr(base, "PLACE_TTL", 600)
     monkeypatch.setattr(base, "KEEP_ALIVE", 600)
     monkeypatch.setattr(base, "POLL", 600)
-    monkeypatch.setattr("userlock._stores.redis.calls._until_next_keep_alive", lambda: 600)
 
 
 def until_asleep(locks, server):

@@ -64,6 +64,7 @@ def test_a_connection_is_retried_only_once(proxy, flaky, direct):
 
 def test_a_grant_whose_reply_never_comes_is_given_back_while_failing_open(proxy, connect, direct):
     proxy.drop_reply(hang_up=False)
+    proxy.drop_reply(hang_up=False)
     locks = connect(proxy.url, redis_timeout=0.2, lease=600, on_unavailable=Decision.FAIL_OPEN)
     with locks.hold(USER) as lease:
         assert lease.degraded
@@ -77,6 +78,7 @@ def test_a_dropped_renewal_is_tried_again(proxy, connect):
 
 
 def test_an_acquire_that_arrives_after_its_cancellation_takes_nothing(proxy, server, connect):
+    proxy.delay_request(hang_up=False)
     proxy.delay_request(hang_up=False)
     with pytest.raises(LockUnavailable):
         visit(connect(proxy.url, redis_timeout=0.2))

@@ -15,7 +15,6 @@ from tests.support.checks import assert_every_key_expires
 from tests.support.threads import background_threads
 from userlock import LockLost, LockTimeout, read_only
 from userlock._stores import base
-from userlock._stores.waiters import waiters
 
 
 @pytest.fixture
@@ -195,26 +194,14 @@ def test_holds_and_waiters_cost_no_thread_or_connection_each(own_server, connect
         waiters = [Task(visit, locks, user) for user in users]
         for user in users:
             until_queued(locks, user=user)
-        until(lambda: own_server.other_clients() == 3)  # callers, renewals and wake-ups
-        throughout(1.6, lambda: own_server.other_clients() == 3 and background_threads() == 2)
+        until(lambda: own_server.other_clients() == 4)  # callers, and one for each thread
+        # Renewals, keep-alives and wake-ups.
+        throughout(1.6, lambda: own_server.other_clients() == 4 and background_threads() == 3)
     assert all(waiter.result().fence for waiter in waiters)
     assert not any(lease.lost for lease in leases)
     locks.close()
     assert background_threads() == 0
     until(lambda: own_server.other_clients() == 0)
-
-
-def test_callers_that_arrive_during_a_round_trip_share_the_next(proxy, connect):
-    locks = connect(proxy.url, redis_timeout=20)
-    proxy.delay_request(hang_up=False)
-    holders = [Holder(locks, ("KR", number)) for number in range(20)]
-    until(lambda: len(waiters.get()) == 20 and proxy.delayed)
-    proxy.cut_connections()
-    for holder in holders:
-        holder.entered()
-    assert proxy.round_trips < 10
-    for holder in holders:
-        holder.leave()
 
 
 def test_a_block_that_outlives_close_leaves_no_connection(own_server, connect):

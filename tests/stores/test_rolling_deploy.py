@@ -60,7 +60,6 @@ def test_they_wake_each_other(start, server, connect, monkeypatch):
     """Neither asks again by itself in time, so only a wake-up can let it in."""
     monkeypatch.setattr(base, "PLACE_TTL", 600)
     monkeypatch.setattr(base, "POLL", 600)
-    monkeypatch.setattr("userlock._stores.redis.calls._until_next_keep_alive", lambda: 600)
     locks = connect(server.url, lease=600, wait=100)
     old = start("woken_only", server.url, is_old=True)
     with locks.hold(USER):

@@ -1,21 +1,34 @@
 import socket
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class _Link:
+    client: socket.socket
+    server: socket.socket
+    hangs_up_on_reply: bool = False
+    # TCP loses nothing in the middle, so a link that has lost anything stays silent.
+    drops_requests: bool = False
+    drops_replies: bool = False
 
 
 class Proxy:
     """A network between a lock and its server that fails on demand."""
 
     def __init__(self, server):
-        self._server_address = ("127.0.0.1", server.port)
+        self.server = server  # for new connections, as a name that may lead elsewhere
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = self._listener.getsockname()
         self.url = f"redis://127.0.0.1:{self.address[1]}/0"
         self.connections = self.round_trips = 0
         self.partitioned = False
         self.delayed = []
+        self.hangs_up_on = ()  # any request with one of these in it
+        self.rewrite_reply = lambda reply: reply
         self._faults = []
-        self._sockets = []
+        self._links = []
         self._threads = []
         self._closed = False
         self._spawn(self._accept)
@@ -30,15 +43,19 @@ class Proxy:
 
     def deliver(self):
         """Run the delayed script now, and wait until it has run."""
-        with socket.create_connection(self._server_address) as late:
+        with socket.create_connection(self.server.address) as late:
             late.sendall(self.delayed.pop(0))
             reply = late.recv(4096)
             assert not reply.startswith(b"-"), reply
 
+    def forget_connections(self):
+        """As a load balancer does with idle ones: without a word to either end."""
+        for link in self._links[:]:
+            link.drops_requests = link.drops_replies = True
+
     def cut_connections(self):
-        for each in self._sockets[:]:
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+        for link in self._links[:]:
+            self._cut(link)
 
     def close(self):
         self._closed = True
@@ -47,8 +64,15 @@ class Proxy:
         self.cut_connections()
         for thread in self._threads:
             thread.join()
-        for each in (self._listener, *self._sockets):
-            each.close()
+        self._listener.close()
+        for link in self._links:
+            link.client.close()
+            link.server.close()
+
+    def _cut(self, link):
+        for each in (link.client, link.server):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     def _spawn(self, target, *arguments):
         thread = threading.Thread(target=target, args=arguments, daemon=True)
@@ -58,44 +82,40 @@ class Proxy:
     def _accept(self):
         while True:
             client, _ = self._listener.accept()
-            self._sockets.append(client)
             if self._closed:
+                client.close()
                 return
             self.connections += 1
-            server = socket.create_connection(self._server_address)
-            self._sockets.append(server)
-            for each in (client, server):
+            self._links.append(link := _Link(client, socket.create_connection(self.server.address)))
+            for each in (link.client, link.server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            reply_faults = []
-            self._spawn(self._relay, client, server, self._requests(client, reply_faults))
-            self._spawn(self._relay, server, client, self._replies(server, reply_faults))
+            self._spawn(self._relay, link, self._pass_requests)
+            self._spawn(self._relay, link, self._pass_replies)
 
-    def _relay(self, source, sink, chunks):
+    def _relay(self, link, pass_on):
         with suppress(OSError):
-            for chunk in chunks:
-                if not self.partitioned:
-                    sink.sendall(chunk)
-        for each in (source, sink):
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+            pass_on(link)
+        self._cut(link)
 
-    def _requests(self, client, reply_faults):
-        while data := client.recv(65536):
+    def _pass_requests(self, link):
+        while data := link.client.recv(65536):
             self.round_trips += b"INFO" not in data  # a new connection's greeting
-            is_due = self._faults and self._faults[0][2] in data
+            if any(each in data for each in self.hangs_up_on):
+                return
+            is_due = self._faults and self._faults[0][2] in data and not link.drops_requests
             fault, hang_up, _ = self._faults.pop(0) if is_due else (None, False, b"")
             if fault == "delay":
                 self.delayed.append(data)
                 if hang_up:
                     return
-                continue
             if fault == "drop reply":
-                reply_faults.append(hang_up)
-            yield data
+                link.drops_replies, link.hangs_up_on_reply = True, hang_up
+            link.drops_requests |= self.partitioned or fault == "delay"
+            if not link.drops_requests:
+                link.server.sendall(data)
 
-    def _replies(self, server, reply_faults):
-        while data := server.recv(65536):
-            if not reply_faults:
-                yield data
-            elif reply_faults.pop():
-                return
+    def _pass_replies(self, link):
+        while (data := link.server.recv(65536)) and not link.hangs_up_on_reply:
+            link.drops_replies |= self.partitioned
+            if not link.drops_replies:
+                link.client.sendall(self.rewrite_reply(data))

@@ -9,11 +9,11 @@ from .._runtime.process import this_process
 from .._scope import WHOLE_USER, Scope
 from .._stores import Backend
 from .._stores.base import Request
+from .._stores.per_server import PerServer
 from .._stores.tokens import tokens_for
 from .._stores.waiters import waiters, wake_all
 from .._user import User
 from .acquisition import Acquisition
-from .per_server import PerServer
 from .releaser import Releaser
 from .renewer import Renewer
 from .reporter import Reporter

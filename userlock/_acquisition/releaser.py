@@ -7,8 +7,8 @@ from .._runtime.clock import now
 from .._runtime.worker import Worker, wait_until
 from .._stores.backlog import ReleaseBacklog
 from .._stores.base import Release, Store
+from .._stores.per_server import PerServer
 from .acquisition import Acquisition, Loss
-from .per_server import PerServer
 from .renewer import Renewer
 from .reporter import Reporter
 from .states import Step

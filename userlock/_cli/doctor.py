@@ -19,10 +19,11 @@ from .output import print_json, print_table
 from .servers import ask, ask_if_allowed, connection_to
 
 OK, WARNING, DANGER = "ok", "warning", "danger"
-OLDEST_VERSION = (6, 2)
+OLDEST_VERSION = (6, 0)
 SLOW_ROUND_TRIP = 0.01
 WAKE_UP_PATIENCE = 1.0
 ACL_FIX = "grant the rights under 'ACL' in docs/operations.md"
+SERVICES_FIX = "see 'Managed services and proxies' in docs/operations.md"
 REACH_FIX = "check the URL, and that the server is up, takes writes and has its replicas"
 
 
@@ -59,8 +60,11 @@ def run_doctor(locks: UserLock, *, as_json: bool) -> int:
 def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
     try:
         with connection_to(server) as connection:
-            times = [_timed_round_trip(connection) for _ in range(21)]
-            about, can_scan = _info(connection), ask_if_allowed(connection, "SCAN", 0)
+            is_proxy = server.hangs_up_on_info  # and on TIME and SCAN, so those are not sent
+            command = "PING" if is_proxy else "TIME"
+            times = [_timed_round_trip(connection, command) for _ in range(21)]
+            about = {} if is_proxy else _info(connection)
+            can_scan = not is_proxy and ask_if_allowed(connection, "SCAN", 0)
     except (StoreError, LockUsageError) as error:
         # A quorum lives with a minority down, and the hold shows whether it is one.
         yield Finding(WARNING if is_quorum else DANGER, "connection", str(error), REACH_FIX)
@@ -74,20 +78,27 @@ def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
     yield _finding(
         WARNING if is_slow else OK, "latency", detail, "move Redis closer, or relieve it"
     )
-    if not can_scan:
-        yield Finding(
-            WARNING, "ACL", f"{server.endpoint} refuses SCAN, which `list` needs", "allow +scan"
+    if is_proxy:
+        detail = (
+            f"{server.endpoint} hangs up on INFO, as twemproxy does. Locks work, but `list` does "
+            "not, and the version and eviction policy are unknown"
         )
+        yield Finding(WARNING, "proxy", detail, "run doctor on the servers behind it too")
+        return
+    if not can_scan:
+        detail = f"{server.endpoint} refuses SCAN, which `list` needs"
+        yield Finding(WARNING, "ACL", detail, "allow +scan")
     if "redis_version" not in about:
         detail = f"{server.endpoint} refuses INFO, so its version and eviction policy are unknown"
         yield Finding(WARNING, "ACL", detail, "allow +info")
         return
 
     version = about["redis_version"]
-    name = f"Valkey {about['valkey_version']}" if "valkey_version" in about else f"Redis {version}"
+    kind = next((each for each in ("valkey", "dragonfly") if f"{each}_version" in about), "redis")
+    name = f"{kind.title()} {about[f'{kind}_version']}"
     is_old = tuple(map(int, re.findall(r"\d+", version))) < OLDEST_VERSION
     detail = f"{server.endpoint} runs {name}"
-    yield _finding(DANGER if is_old else OK, "version", detail, "upgrade to 6.2 or later")
+    yield _finding(DANGER if is_old else OK, "version", detail, "upgrade to 6.0 or later")
     yield _check_eviction(server, about)
     # The one hold below reaches a single shard, and a quorum would outvote this server.
     if 0 < int(about.get("maxmemory", 0)) <= int(about.get("used_memory", 0)):
@@ -124,7 +135,8 @@ def _check_hold(locks: UserLock) -> Finding:
         if None in steps or lease.lost or locks.inspect(user).holders:
             return Finding(DANGER, "hold", "a renewal or release was refused", ACL_FIX)
     except LockUsageError as error:
-        return Finding(DANGER, "hold", str(error), ACL_FIX)
+        # Errors with another cause say what to do themselves.
+        return Finding(DANGER, "hold", str(error), ACL_FIX if "ACL" in str(error) else SERVICES_FIX)
     except (UserLockError, StoreError) as error:
         return Finding(DANGER, "hold", str(error), REACH_FIX)
     return Finding(OK, "hold", "took, renewed, queued for and released a lock")
@@ -143,14 +155,13 @@ def _check_wake_up(locks: UserLock, server: Server) -> Finding:
             if connection.can_read(WAKE_UP_PATIENCE):
                 delay = (time.monotonic() - released_at) * 1000
                 return Finding(OK, "wake-up", f"a waiter heard of a release after {delay:.2f} ms")
-        detail = "no wake-up came, so a waiter may enter up to 0.5 s late"
+        detail = "no wake-up came, so a waiter may enter up to 1 s late"
     except (UserLockError, StoreError) as error:
         detail = f"waiters will poll every 50 ms: {error}"
     finally:
         store.release([Release(waiter)])
-    return Finding(
-        WARNING, "wake-up", detail, "allow &userlock:wake:* +subscribe +publish in the ACL"
-    )
+    fix = "allow &userlock:wake:* +subscribe +publish in the ACL, or connect without a proxy"
+    return Finding(WARNING, "wake-up", detail, fix)
 
 
 def _new_request(key: str, tokens: Tokens) -> Request:
@@ -166,9 +177,9 @@ def _finding(level: str, check: str, detail: str, fix: str) -> Finding:
     return Finding(level, check, detail, None if level == OK else fix)
 
 
-def _timed_round_trip(connection: Any) -> float:
+def _timed_round_trip(connection: Any, command: str) -> float:
     started = time.perf_counter()
-    ask_if_allowed(connection, "TIME")
+    ask_if_allowed(connection, command)
     return time.perf_counter() - started
 
 

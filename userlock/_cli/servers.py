@@ -17,14 +17,20 @@ def connection_to(server: Server) -> Iterator[Any]:
     try:
         with closing(Connection(server)) as ours:
             connection = ours.connected()
-            # Such a node would answer for its own keys alone.
-            if not server.is_routed and b"cluster_enabled:1" in ask_if_allowed(
-                connection, "INFO", "cluster"
-            ):
+            if not server.is_routed and _is_one_of_several_shards(server, connection):
                 raise MovedError(f"0 {server.endpoint}")
             yield connection
     except RedisError as error:
         raise fault_from(error, server) from error
+
+
+def _is_one_of_several_shards(server: Server, connection: Any) -> bool:
+    """Such a node would answer for its own keys alone."""
+    if server.hangs_up_on_info:
+        return False
+    if b"cluster_enabled:1" not in ask_if_allowed(connection, "INFO", "cluster"):
+        return False
+    return b"cluster_size:1\r" not in ask_if_allowed(connection, "CLUSTER", "INFO")
 
 
 def ask(connection: Any, *command: object) -> Any:

@@ -9,19 +9,20 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 
-def _unpatched(name: str) -> Any:
+def unpatched(module: ModuleType, name: str) -> Any:
     monkey = sys.modules.get("gevent.monkey")
-    return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
+    return monkey.get_original(module.__name__, name) if monkey else getattr(module, name)
 
 
-new_lock: Callable[[], _thread.LockType] = _unpatched("allocate_lock")
-new_reentrant_lock: Callable[[], threading.RLock] = _unpatched("RLock")
-new_thread_local: Callable[[], threading.local] = _unpatched("_local")
-thread_id: Callable[[], int] = _unpatched("get_ident")
-_start_new_thread = _unpatched("start_new_thread")
+new_lock: Callable[[], _thread.LockType] = unpatched(_thread, "allocate_lock")
+new_reentrant_lock: Callable[[], threading.RLock] = unpatched(_thread, "RLock")
+new_thread_local: Callable[[], threading.local] = unpatched(_thread, "_local")
+thread_id: Callable[[], int] = unpatched(_thread, "get_ident")
+_start_new_thread = unpatched(_thread, "start_new_thread")
 this_thread = new_thread_local()
 """On a thread that `start_thread` started, its `on_end` is a list of clean-ups.
 
@@ -35,12 +36,26 @@ os.register_at_fork(after_in_child=lambda: this_thread.__dict__.pop("on_end", No
 
 def start_thread(target: Callable[[], None]) -> None:
     """Start a daemon thread in one step: an interrupt can't catch it half started."""
-    _start_new_thread(_run_own_thread, (target,))
+    is_ours = "on_end" in this_thread.__dict__
+    hub = this_thread.application_hub if is_ours else current_hub()
+    _start_new_thread(_run_own_thread, (target, hub))
 
 
-def _run_own_thread(target: Callable[[], None]) -> None:
+def _run_own_thread(target: Callable[[], None], hub: Any) -> None:
+    this_thread.application_hub = hub
     this_thread.on_end = []
     target()
+
+
+def application_hub() -> Any:
+    """On a thread of ours under gevent's patch, the live hub that it works for. Otherwise None."""
+    hub = this_thread.application_hub if "on_end" in this_thread.__dict__ else None
+    return hub if hub is not None and hub.loop is not None and is_patched() else None
+
+
+def spawn_in(hub: Any, function: Callable[[], None]) -> None:
+    """Start a greenlet in another thread's hub."""
+    hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, function)
 
 
 def caller() -> object:

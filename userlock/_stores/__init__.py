@@ -55,7 +55,7 @@ def backend_for(target: object, timeout: float, replicas: int) -> Backend:
     def open_store(on_breaker: OnBreaker) -> Store:
         client_name = tokens_for(servers.identity).client
         if isinstance(servers, Server):
-            return RedisStore(Node(servers, on_breaker), client_name)
-        return RedisStore(Router(Discovery(servers), on_breaker), client_name)
+            return RedisStore(Node(servers, on_breaker), client_name, timeout)
+        return RedisStore(Router(Discovery(servers), on_breaker), client_name, timeout)
 
     return Backend(servers.identity, servers.description, open_store)

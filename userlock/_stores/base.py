@@ -10,11 +10,13 @@ from .._runtime.process import PerProcess
 from .._scope import Scope
 
 PLACE_TTL = 2.0
-"""Seconds that a place in the queue, or the reservation it becomes, outlives the last acquire."""
+"""Seconds that a place in the queue, or the reservation it becomes, lasts unless it is kept."""
 KEEP_ALIVE = 0.5
-"""The longest that a waiter goes without an acquire."""
+"""The longest that a waiter goes without an acquire, unless the store keeps its place for it."""
 POLL = 0.05
 """The time between a waiter's acquires when no wake-up can be expected."""
+MAX_HOLDERS = 128
+"""Of one user at a time. Each command reads them all, so any more must queue."""
 
 hostname = PerProcess(socket.gethostname)
 
@@ -48,9 +50,9 @@ class Request(NamedTuple):
 
 
 class Place(NamedTuple):
-    """When an acquire last kept a waiter's place in the queue."""
+    """When a waiter's place in the queue was last kept."""
 
-    kept_at: float  # by our clock, before the acquire was sent
+    kept_at: float  # by our clock, before the command was sent
     server_us: int  # by the server's, when it ran
 
 

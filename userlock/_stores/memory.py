@@ -135,9 +135,11 @@ class MemoryStore:
         if not entries:
             del self._entries[key]
         ahead: set[Scope] = {entry.request.scope for entry in entries if entry.fence}
+        room = base.MAX_HOLDERS - sum([entry.fence > 0 for entry in entries])
         for entry in entries:
             scope = entry.request.scope
-            if not entry.fence and not any(map(scope.conflicts_with, ahead)):
+            if room > 0 and not entry.fence and not any(map(scope.conflicts_with, ahead)):
+                room -= 1
                 entry.since, entry.fence = now, self._next_number()
                 if entry is not asking:
                     wake(entry.request.token)

@@ -1,5 +1,6 @@
 """How a store wakes the requests of this process that wait for it."""
 
+from .._runtime.clock import now
 from .._runtime.parker import Parker, parker_for_caller
 from .._runtime.process import PerProcess
 from .base import Offer, Request
@@ -11,11 +12,11 @@ class Waiter:
     request: Request
     _offer: Offer | None = None
     _parker: Parker | None = None  # made on demand, as most requests never sleep
-    _is_woken = False
+    _woken_at: float | None = None  # unless it has run since
 
     def wake(self, offer: Offer | None = None) -> None:
         self._offer = offer or self._offer
-        self._is_woken = True
+        self._woken_at = self._woken_at or now()
         if self._parker is not None:
             self._parker.unpark()
 
@@ -23,9 +24,15 @@ class Waiter:
         """For so long, or until it is woken, which may have happened since it last slept."""
         if self._parker is None:
             self._parker = parker_for_caller()
-            if self._is_woken:
-                return
+            if self._woken_at:
+                self._parker.unpark()
         self._parker.park(seconds)
+        self._woken_at = None
+
+    def is_responsive(self, patience: float) -> bool:
+        """False if it was woken so long ago and has not run, as in a hub that is blocked."""
+        woken_at = self._woken_at
+        return woken_at is None or now() < woken_at + patience
 
     def take_offer(self) -> Offer | None:
         offer, self._offer = self._offer, None

@@ -1,6 +1,7 @@
 """Cluster. The contract suite runs on it too, with `--store cluster`."""
 
 import time
+from contextlib import closing
 
 import pytest
 
@@ -63,8 +64,11 @@ def test_hold_all_spans_shards_and_one_subscription_hears_them_all(fleet, connec
     assert all(waiter.result().fence for waiter in waiters)
 
 
-def test_one_sick_shard_trips_only_its_own_breaker_and_delays_no_renewal(start_fleet, connect):
+def test_one_sick_shard_trips_only_its_own_breaker_and_delays_no_renewal(
+    start_fleet, connect, monkeypatch
+):
     fleet = start_fleet(ClusterFleet, replicas=0)
+    monkeypatch.setattr("userlock._stores.redis.breaker.FAILURES_TO_OPEN", 1)
     locks = connect(fleet.url, on_unavailable=Decision.FAIL_OPEN)
     (sick, patient), (_, healthy), (_, newcomer) = a_user_on_each_shard(fleet, locks).items()
     with Holder(locks, patient, lease=0.8), Holder(locks, healthy, lease=0.8) as holder:
@@ -176,3 +180,24 @@ def test_a_cluster_without_slots_or_without_servers_is_an_outage(start_server, c
     assert visit(locks).degraded
     server.stop()
     assert visit(locks).degraded
+
+
+def test_silent_seeds_at_the_head_of_the_list(fleet, start_server, connect):
+    silent = [start_server() for _ in range(4)]
+    for each in silent:
+        each.freeze()
+    url = fleet.url.replace("//", "//" + "".join(f"{each.endpoint}," for each in silent))
+    assert visit(connect(url), wait=0).fence
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_a_clients_seed_name_outlives_the_addresses_of_its_nodes(fleet, connect, dynamic):
+    with closing(Proxy(fleet.servers[0])) as name:
+        client = redis.RedisCluster(*name.address, dynamic_startup_nodes=dynamic)
+        if dynamic and not hasattr(client, "startup_nodes"):
+            pytest.skip("this redis-py forgets the name")
+        with client, connect(client) as locks:
+            assert visit(locks).fence
+            assert name.address in [
+                s.address for s in locks._manager().store._servers._discovery._seeds
+            ]

@@ -73,3 +73,24 @@ def test_a_given_quarantine_makes_no_exception(nodes, connect):
     with pytest.raises(LockUnavailable, match=r"quarantine for 1\.5 s"):
         visit(locks)
     assert visit(locks, on_unavailable=Decision.RETRY).user
+
+
+def test_a_long_hold_outlives_a_restart_of_each_server_in_turn(nodes, quorum, connect, stranger):
+    with connect(quorum).hold(USER, lease=1.5) as lease:
+        for node in nodes:
+            until(lambda: all(each.client.exists(KEY) for each in nodes))
+            node.restart()
+        until(lambda: all(each.client.exists(KEY) for each in nodes))
+        throughout(1.6, lambda: lease.locked)
+        with pytest.raises(LockTimeout):
+            visit(stranger(), wait=0)
+    until(lambda: not any(each.client.exists(KEY) for each in nodes), patience=1)
+
+
+def test_a_hold_that_a_majority_has_forgotten_retakes_nothing(nodes, quorum, connect):
+    with connect(quorum).hold(USER, lease=1.5) as lease:
+        until(lambda: all(each.client.exists(KEY) for each in nodes))
+        for node in nodes[:2]:
+            node.client.delete(KEY)
+        until(lambda: lease.lost)
+        throughout(0.3, lambda: not any(each.client.exists(KEY) for each in nodes[:2]))

@@ -147,3 +147,11 @@ def test_wrong_set_ups(shared_sentinel, connect):
         visit(connect(shared_sentinel.new_client(min_other_sentinels=2)))
     with pytest.raises(LockUsageError, match="master_for"):
         connect(redis.Sentinel([shared_sentinel.sentinels[0].address]).slave_for(SERVICE))
+
+
+def test_silent_sentinels_at_the_head_of_the_list(shared_sentinel, start_server, connect):
+    silent = [start_server() for _ in range(3)]
+    for each in silent:
+        each.freeze()
+    url = shared_sentinel.url.replace("//", "//" + "".join(f"{s.endpoint}," for s in silent))
+    assert visit(connect(url), wait=0).fence

@@ -53,7 +53,7 @@ def quorum_in(url: str) -> Quorum | None:
 
 
 def _one_server(node: object, timeout: float) -> Server:
-    is_url = isinstance(node, str) and node.lower().startswith(("redis:", "rediss:", "unix:"))
+    is_url = isinstance(node, str) and re.match(r"(?i)(rediss?|valkeys?|unix):", node)
     server = servers_of(node, timeout, replicas=0) if is_url or isinstance(node, Redis) else None
     if not isinstance(server, Server):
         raise LockUsageError(

@@ -30,6 +30,7 @@ class _HeldElsewhere:
     """Until when this process's requests take one user to be held by another process."""
 
     until = 0.0
+    holders: Sequence[Contender] = ()
 
     def __bool__(self) -> bool:
         return now() < self.until
@@ -70,7 +71,10 @@ class QuorumStore:
         held_elsewhere, before = candidate.held_elsewhere, candidate.local_answer
         local = candidate.local_answer = self._local_queue.acquire(candidate.request, queue, before)
         if isinstance(local, Busy):
-            return local._replace(is_queued=True, held_elsewhere=bool(held_elsewhere))
+            # The request ahead in this process may only be trying.
+            holders = held_elsewhere.holders if held_elsewhere else local.holders
+            is_held = bool(held_elsewhere)
+            return local._replace(is_queued=True, held_elsewhere=is_held, holders=holders)
         if isinstance(before, Busy) and queue:
             # Were it to follow its predecessor at once, no other process would ever find a gap.
             return _try_later(candidate)
@@ -78,7 +82,7 @@ class QuorumStore:
         vote = self._put_to_vote(candidate)
         has_majority = len(vote.answered) >= vote.majority
         if vote.is_held_elsewhere() and not vote.is_won():
-            held_elsewhere.until = now() + self._quarantine
+            held_elsewhere.until, held_elsewhere.holders = now() + self._quarantine, vote.holders()
         elif has_majority:
             held_elsewhere.until = 0.0
         if vote.is_won():
@@ -105,7 +109,14 @@ class QuorumStore:
             asked.append([voter.renew(each, seconds, completion.parker) for voter, each in pairs])
         shortest = min(self.longest_grant, *[each.request.lease for each in renewals])
         patient_until = now() + shortest / 5
-        return [bool(jobs) and self._verdict(completion, jobs, patient_until) for jobs in asked]
+        verdicts = [bool(jobs) and self._verdict(completion, jobs, patient_until) for jobs in asked]
+        # A majority has just confirmed that nobody else can hold the user, so it is safe to take
+        # the other servers too. Without them, restarts one at a time would wear the majority down.
+        for (request, _, seconds), is_held in zip(renewals, verdicts, strict=True):
+            for voter, ballot in self._pairs(self._candidates.get(request.token)):
+                if is_held:
+                    voter.retake(ballot, seconds, completion.parker)
+        return verdicts
 
     def release(self, releases: Sequence[Release]) -> list[bool | None]:
         completion = Completion()

@@ -16,8 +16,8 @@ from ..backlog import ReleaseBacklog
 from ..base import Granted, OnBreaker, Release, Renewal, Request, StoreDown, StoreError
 from ..redis.breaker import Breaker
 from ..redis.calls import AcquireCall, Call, EvictCall, InspectCall, ReleaseCall, RenewCall
-from ..redis.connection import Connection
 from ..redis.faults import fault_from
+from ..redis.multiplexer import Multiplexer
 from ..redis.server import Server
 
 LAGS_AFTER = 0.1
@@ -32,7 +32,7 @@ class Ballot:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        # The request's own thread writes these two, and the voter's thread the others.
+        # Whoever gives out jobs writes these two, and the voter's thread the others.
         self.was_cast = self.is_withdrawn = False
         self.is_granted = self.in_doubt = False
         self.fence = 0
@@ -64,7 +64,8 @@ class Voter:
 
     def __init__(self, server: Server, on_breaker: OnBreaker) -> None:
         self.server = server
-        self._connection = Connection(server)
+        self._multiplexer = Multiplexer(server)
+        self._connection = self._multiplexer.connection
         self._breaker = Breaker(server, on_breaker)
         self._jobs: deque[Job] = deque()
         self._backlog = ReleaseBacklog()
@@ -72,7 +73,7 @@ class Voter:
         self._first_run_id = self._last_refusal = ""
         self._is_sending = self._closed = False
         self._worker = Worker(
-            self._step, on_thread_end=self._connection.close, on_process_exit=self._drain
+            self._step, on_thread_end=self._multiplexer.disconnect, on_process_exit=self._drain
         )
 
     def lags(self) -> bool:
@@ -94,7 +95,19 @@ class Voter:
             renewal = Renewal(ballot.request, ballot.fence, seconds)
             return RenewCall(renewal) if ballot.fence else None
 
-        return self._submit(Job(make, parker))
+        return self._submit(Job(make, parker, ballot))
+
+    def retake(self, ballot: Ballot, seconds: float, parker: Parker) -> None:
+        """Ask again for a ballot that this server has forgotten, or never granted."""
+
+        def make() -> AcquireCall | None:
+            is_needed = not ballot.is_granted and not ballot.is_withdrawn
+            request = ballot.request._replace(lease=seconds)
+            return AcquireCall(request, False, None) if is_needed else None
+
+        if not self._breaker.refusal():
+            ballot.was_cast = True
+            self._submit(Job(make, parker, ballot))
 
     def release(self, ballot: Ballot, parker: Parker) -> Job:
         """If this fails, it is tried again until the server answers."""
@@ -155,7 +168,7 @@ class Voter:
         if not (batch := [*retries, *calls.values()]):
             return
         self._silent_since = min(self._silent_since, now())
-        self._connection.exchange(batch)
+        self._multiplexer.exchange(batch)
         if False in [isinstance(call.reply, RedisError) for call in batch]:
             self._silent_since = inf
             self._first_run_id = self._first_run_id or self._connection.run_id
@@ -178,6 +191,9 @@ class Voter:
             if answer is None:
                 self._backlog.add(_release_of(ballot))
             ballot.is_granted = ballot.in_doubt = False
+            return
+        if isinstance(call, RenewCall):
+            ballot.is_granted = ballot.is_granted and answer is not False
             return
         ballot.in_doubt = ballot.in_doubt or call.unanswered > 0
         if isinstance(answer, Granted):

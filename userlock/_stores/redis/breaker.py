@@ -9,8 +9,8 @@ from ..._runtime.clock import now
 from ..._runtime.worker import Worker
 from ..base import OnBreaker
 from .calls import AcquireCall, Call, ProbeCall
-from .connection import Connection
 from .faults import TooFewReplicas, fault_from, is_outage
+from .multiplexer import Multiplexer
 from .server import Server
 
 FAILURES_TO_OPEN = 5
@@ -29,11 +29,12 @@ class Breaker:
     def __init__(self, server: Server, on_change: OnBreaker) -> None:
         self._on_change = on_change
         self._server = server
-        self._connection = Connection(server)
+        self._probes = Multiplexer(server)
         self._worker = Worker(
-            self._step, on_thread_end=self._connection.close, on_process_exit=self.close
+            self._step, on_thread_end=self._probes.disconnect, on_process_exit=self.close
         )
-        self.failures = 0
+        self.failures = 0  # round trips in a row, however many calls each had
+        self._last_failed_at = 0.0
         self._last_error = RedisError()
         self._last_key = ""  # the probe uses a caller's key, since an ACL may forbid any other
         self._last_caller = 0.0
@@ -59,7 +60,7 @@ class Breaker:
         for call in calls:
             # A waiter is let through, or its place in the queue would expire.
             if isinstance(call, AcquireCall) and call.is_newcomer and (error := self.refusal()):
-                call.finish(error, self._server)
+                call.fail(error, self._server)
         return [call for call in calls if not call.done]
 
     def record(self, calls: Sequence[Call]) -> None:
@@ -68,7 +69,8 @@ class Breaker:
             if not isinstance(call, AcquireCall):
                 continue
             if is_outage(call.reply, self._server):
-                self._note_failure(call)
+                if call.failed_at > self._last_failed_at:
+                    self._note_failure(call)
             elif self.failures and not self._leaves_replicas_untested(call):
                 # Also after a refused password, which an open breaker would pass off as an outage.
                 self._note_recovery()
@@ -82,6 +84,7 @@ class Breaker:
         return isinstance(self._last_error, TooFewReplicas) and isinstance(call.reply, list)
 
     def _note_failure(self, call: Call) -> None:
+        self._last_failed_at = call.failed_at
         self._last_error, self._last_key = call.reply, call.key
         self._last_caller = now()
         self._next_probe = now() + PROBE_INTERVAL
@@ -105,12 +108,12 @@ class Breaker:
         if self.is_open():
             self._report_opening()  # it may have opened again while its closing was reported
             return self._next_probe
-        self._connection.close()
+        self._probes.disconnect()
         return None
 
     def _probe(self) -> None:
         call = ProbeCall(self._last_key)
-        self._connection.exchange([call])
+        self._probes.exchange([call])
         self._next_probe = now() + PROBE_INTERVAL
         if not is_outage(call.reply, self._server):
             self._note_recovery()

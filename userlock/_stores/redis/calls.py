@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from redis import RedisError
 
@@ -37,11 +37,12 @@ class Call:
     run_id = ""  # of the server process that got the first unanswered copy
     resent = False  # the last copy went to that same process
     asking = False  # it follows a cluster's ASK
+    lacked_script = False  # it has had a NOSCRIPT
+    caller: Any = None  # the multiplexer's record of who waits for it
+    failed_at = 0.0  # the same for all the calls of a round trip
 
-    def finish(self, reply: object, server: Server) -> None:
-        self.reply = reply
-        self.server = server
-        self.done = True
+    def fail(self, error: RedisError, server: Server, moment: float = 0.0) -> None:
+        self.reply, self.server, self.failed_at, self.done = error, server, moment, True
 
     def send_source(self) -> None:
         self.start = opening(self.script, self.words, with_source=True)
@@ -96,7 +97,7 @@ class AcquireCall(Call):
         recheck = base.POLL if holder == b"foreign" else first_expiry_ms / 1000
         return Busy(
             is_queued,
-            recheck=min(recheck, _until_next_keep_alive()),
+            recheck=recheck,
             held_elsewhere=holder != b"here",
             will_wake=False,
             queue_full=outcome == b"full",
@@ -106,6 +107,31 @@ class AcquireCall(Call):
             ticket=int(ticket) if is_queued else self._ticket,
             place=Place(self._asked_at, server_us) if is_queued else None,
         )
+
+
+class KeptPlaces(NamedTuple):
+    place: Place
+    blocked_for: float  # the seconds for which only a release can pass the lock on
+    held_elsewhere: bool
+    gone: set[int]  # the numbers of the requests that have no place
+
+
+class KeepAliveCall(Call):
+    """For any number of this process's requests that wait for one key."""
+
+    script = lua.KEEP_ALIVE
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._asked_at = now()
+        keys = keys_of(requests[0].key, token="")[:3]
+        self._set(keys, milliseconds(base.PLACE_TTL), *map(entry_of, requests))
+
+    def result(self) -> KeptPlaces | None:
+        if isinstance(self.reply, RedisError):
+            return None
+        server_us, blocked_ms, held_elsewhere, *gone = self.reply
+        place = Place(self._asked_at, server_us)
+        return KeptPlaces(place, blocked_ms / 1000, bool(held_elsewhere), set(gone))
 
 
 class RenewCall(Call):
@@ -209,13 +235,3 @@ class ProbeCall(Call):
 
 def _contenders(described: Sequence[Any] = ()) -> list[Contender]:
     return [contender_from(*each) for each in described]
-
-
-def _until_next_keep_alive() -> float:
-    """All waiters send their keep-alives at the same moments, so that they share round trips.
-
-    A waiter that has asked just before such a moment skips it.
-    """
-    slack = base.KEEP_ALIVE / 20
-    period = base.KEEP_ALIVE - slack
-    return period + slack - (now() + slack) % period

@@ -43,7 +43,11 @@ class Cluster:
             )
         given = {**pools[0].connection_kwargs, "redis_connect_func": client.user_on_connect_func}
         template = Server(pools[0].connection_class, given, timeout, replicas)
-        return cls([template.at((node.host, node.port)) for node in nodes], manager.address_remap)
+        # A name that the client was given outlives the addresses of today's nodes. Older versions
+        # of redis-py remember it only with dynamic_startup_nodes=False.
+        seeds = [*getattr(client, "startup_nodes", ()), *manager.startup_nodes.values(), *nodes]
+        addresses = dict.fromkeys((seed.host, int(seed.port)) for seed in seeds)
+        return cls([*map(template.at, addresses)], manager.address_remap)
 
     def ask(self, connection: Any, seed: Server) -> SlotMap:
         connection.send_command("CLUSTER", "SLOTS")

@@ -1,14 +1,17 @@
 """Finds out, in the background, which server holds which keys."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
-from redis import RedisError, exceptions
+from redis import RedisError
 from redis.crc import key_slot
 
 from ..._log import log
+from ..._runtime import native
 from ..._runtime.clock import now
 from ..._runtime.completion import Completion
 from ..._runtime.worker import LINGER, Worker
@@ -21,6 +24,7 @@ SHORTEST_PAUSE = 0.05
 STALE_AFTER = 1.0
 MISSES_TO_STOP_WAITING = 3
 ASK_LAST_FOR = 3.0
+MOST_AT_ONCE = 16
 EPOCH_MEMORY = 10.0  # an older epoch is ignored only so long: sentinels set up anew count from 0
 
 
@@ -90,6 +94,11 @@ class Discovery:
         self.primaries |= {owner}
         self._ask_soon()
 
+    def doubt(self, suspect: Address) -> None:
+        """Have the seeds asked again, without waiting for that."""
+        self._suspect = suspect
+        self._ask_soon()
+
     def refresh(self, suspect: Address | None = None, *, wait: bool = True) -> None:
         """Have the seeds asked again. Waits for that, unless they were just asked in vain."""
         self._suspect = suspect
@@ -146,16 +155,15 @@ class Discovery:
         )
         failures: list[tuple[RedisError, Server]] = []
         answers = 0
-        for seed in seeds:
-            try:
-                slot_map = self._ask(seed)
-                self._accept(slot_map)
+        for seed, answer in self._answers_of(seeds):
+            if isinstance(answer, SlotMap):
+                self._accept(answer)
                 answers += 1
-                wanted += slot_map.is_doubtful
-            except RedisError as error:
-                failures.append((error, seed))
+                wanted += answer.is_doubtful
+            else:
+                failures.append((answer, seed))
                 self._ask_last_until[seed] = now() + ASK_LAST_FOR
-            if answers >= wanted or now() > started + self._timeout * 0.75:
+            if answers >= wanted:
                 break
         if answers:
             self.failure, self._misses = None, 0
@@ -166,20 +174,51 @@ class Discovery:
             if self._misses == 1:
                 log.warning("a failover would go unnoticed: %s", fault_from(*self.failure))
 
-    def _ask(self, seed: Server) -> SlotMap:
-        was_connected = seed in self._connections
-        if not was_connected and not self.deployment.needs_watching:
+    def _answers_of(self, seeds: list[Server]) -> Iterator[tuple[Server, SlotMap | RedisError]]:
+        """One at a time, until one is silent. More may be, so the rest are then asked at once."""
+        slow_after = now() + self._timeout * 0.4
+        while seeds and now() < slow_after:
+            seed, *seeds = seeds
+            was_connected = seed in self._connections
+            answer = self._ask(seed)
+            if was_connected and is_outage(answer, seed):
+                seeds.insert(0, seed)  # its idle connection may have broken, or been dropped
+            else:
+                yield seed, answer
+        answers: dict[Server, SlotMap | RedisError] = {}
+        seeds, completion = seeds[:MOST_AT_ONCE], Completion()
+
+        def ask(seed: Server) -> None:
+            try:
+                with closing(Connection(seed)) as connection:
+                    answers[seed] = self._ask_on(connection)
+            finally:
+                answers.setdefault(seed, RedisError("it could not be asked"))
+                completion.parker.unpark()
+                native.tidy_up_thread()
+
+        for seed in seeds:
+            native.start_thread(partial(ask, seed))
+        while len(answers) < len(seeds):
+            completion.sleep()
+        # The failures come first, so that they are all remembered for the next round.
+        yield from sorted(answers.items(), key=lambda each: isinstance(each[1], SlotMap))
+
+    def _ask(self, seed: Server) -> SlotMap | RedisError:
+        if seed not in self._connections and not self.deployment.needs_watching:
             self._disconnect()  # a cluster can have hundreds of nodes
         connection = self._connections[seed] = self._connections.get(seed) or Connection(seed)
-        try:
-            return self.deployment.ask(connection.connected(), seed)
-        except Exception as error:
+        if isinstance(answer := self._ask_on(connection), RedisError):
             self._connections.pop(seed).close()
-            if was_connected and isinstance(error, exceptions.ConnectionError):
-                return self._ask(seed)  # an idle connection may have broken
-            if isinstance(error, RedisError):
-                raise
-            raise RedisError(f"its answer could not be used: {error!r}") from error
+        return answer
+
+    def _ask_on(self, connection: Connection) -> SlotMap | RedisError:
+        try:
+            return self.deployment.ask(connection.connected(), connection.server)
+        except RedisError as error:
+            return error
+        except Exception as error:
+            return RedisError(f"its answer could not be used: {error!r}")
 
     def _accept(self, slot_map: SlotMap) -> None:
         if slot_map.epoch < self._slot_map.epoch and now() < self._mapped_at + EPOCH_MEMORY:

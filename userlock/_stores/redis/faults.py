@@ -8,6 +8,7 @@ from redis import exceptions
 
 from ..._errors import LockUsageError
 from ..base import StoreDown, StoreError, Unconfirmed
+from .hooks import HookFailed
 from .server import Server
 
 
@@ -29,6 +30,11 @@ _OUTAGES = (
 )
 # These have no class of their own, and Redis 6.2 wraps a script's errors in more text.
 _OUTAGE_CODES = re.compile(r"(^|: +-?)(BUSY|MASTERDOWN|MISCONF|NOREPLICAS|OOM|READONLY) ")
+# What Envoy and twemproxy answer in Redis's place when they can't reach it.
+_PROXY_ERRORS = re.compile(
+    r"no upstream host|upstream failure|Broken pipe|Host is down|No route to host|Timed out"
+    r"|Network is unreachable|Connection (refused|reset by peer|timed out)"
+)
 _REFUSALS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
 _BROKEN_TLS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -38,6 +44,23 @@ def is_outage(reply: object, server: Server) -> bool:
     if not isinstance(reply, exceptions.RedisError):
         return False
     return isinstance(fault_from(reply, server), StoreDown)
+
+
+def is_from_proxy(reply: exceptions.RedisError) -> bool:
+    return type(reply) is exceptions.ResponseError and bool(_PROXY_ERRORS.match(str(reply)))
+
+
+def is_hang_up(error: exceptions.RedisError) -> bool:
+    return "closed by server" in str(error) or isinstance(underlying(error), ConnectionResetError)
+
+
+def needs_new_connection(reply: exceptions.RedisError, server: Server) -> bool:
+    """Whether another connection may get a better reply, as the name may lead elsewhere by now."""
+    if isinstance(reply, exceptions.MovedError):
+        return not server.is_routed
+    if isinstance(reply, exceptions.ConnectionError | exceptions.MasterDownError):
+        return True
+    return "read only replica" in str(reply) or is_from_proxy(reply)
 
 
 def fault_from(error: exceptions.RedisError, server: Server) -> StoreError | LockUsageError:
@@ -55,6 +78,13 @@ def fault_from(error: exceptions.RedisError, server: Server) -> StoreError | Loc
             f"{server.description} is a node of a cluster: give a RedisCluster client, "
             "or a URL that starts with redis+cluster://"
         )
+    elif text.startswith("NOTIME"):
+        fault = LockUsageError(
+            f"{server.description} refuses TIME in scripts, and the lock needs the server's "
+            f"clock; allow it, or use a server that does: {text.removeprefix('NOTIME ')}"
+        )
+    elif isinstance(error, HookFailed):
+        fault = LockUsageError(f"could not log in to {server.description}: {text}")
     elif is_full or getattr(below, "errno", None) in _OUT_OF_SOCKETS:
         fault = StoreError(f"no connection to {server.description} is to be had: {text}")
     elif isinstance(error, exceptions.AskError | exceptions.TryAgainError):
@@ -86,9 +116,9 @@ def detach(error: BaseException, being_handled: BaseException | None) -> None:
     error.__context__ = None
 
 
-def callers_own_error(error: exceptions.RedisError, *, timeout_passed: bool) -> OSError | None:
+def callers_own_error(error: Exception, *, timeout_passed: bool) -> OSError | None:
     """What redis-py took for a socket's error, as from `gevent.Timeout(1, TimeoutError)`."""
-    below = underlying(error)
+    below = None if isinstance(error, HookFailed) else underlying(error)
     if not isinstance(below, OSError) or below.errno or type(below) in (OSError, ssl.SSLError):
         return None
     from_socket = timeout_passed and type(below) is TimeoutError and "timed out" in str(below)
@@ -98,7 +128,8 @@ def callers_own_error(error: exceptions.RedisError, *, timeout_passed: bool) -> 
 def _says_down(error: exceptions.RedisError) -> bool:
     if isinstance(error, _REFUSALS):
         return False
-    return isinstance(error, _OUTAGES) or bool(_OUTAGE_CODES.search(str(error)))
+    has_code = bool(_OUTAGE_CODES.search(str(error)))
+    return isinstance(error, _OUTAGES) or has_code or is_from_proxy(error)
 
 
 def _is_bad_set_up(below: BaseException | None, server: Server) -> bool:

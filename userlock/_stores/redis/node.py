@@ -1,23 +1,24 @@
 """One server as its callers share it: their connections, behind its breaker."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 from ..base import OnBreaker
-from .batcher import Batchers
 from .breaker import Breaker
 from .calls import Call
-from .claims import ClaimSender
-from .connection import Connection
+from .multiplexer import Multiplexers
 from .server import Server
 
 
 class Node:
-    def __init__(self, server: Server, on_breaker: OnBreaker) -> None:
+    def __init__(
+        self,
+        server: Server,
+        on_breaker: OnBreaker,
+        should_reconnect: Callable[[], bool] = lambda: True,
+    ) -> None:
         self.server = server
         self.breaker = Breaker(server, on_breaker)
-        self.claims = ClaimSender(server)
-        self._batchers = Batchers(partial(Connection, server))
+        self.multiplexers = Multiplexers(server, should_reconnect)
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
@@ -25,7 +26,7 @@ class Node:
         if breaker.failures:
             calls = breaker.admit(calls)
         if calls:
-            self._batchers.for_caller().exchange(calls)
+            self.multiplexers.for_caller().exchange(calls)
             # The breaker counts only acquires, and one always comes alone. It need not hear of a
             # grant unless it has counted failures.
             if breaker.failures or type(calls[0].reply) is not int:
@@ -42,5 +43,4 @@ class Node:
 
     def close(self, *, wait: bool = True) -> None:
         self.breaker.close(wait=wait)
-        self._batchers.close()
-        self.claims.close()
+        self.multiplexers.close()

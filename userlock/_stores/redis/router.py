@@ -1,6 +1,7 @@
 """Takes each call to the primary that has its key, through failovers and slot migrations."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from redis import exceptions
 
@@ -31,7 +32,7 @@ class Router:
             is_fresh = True
         routes = [(call, self._discovery.owner_of(call.key)) for call in calls]
         for _ in range(MAX_HOPS):
-            self._deliver(routes, seeds_are_down=is_fresh and self._discovery.failure is not None)
+            self._deliver(routes, is_fresh=is_fresh)
             routes = [(call, hop) for call, _ in routes if (hop := self._next_hop(call))]
             if not routes:
                 break
@@ -56,14 +57,12 @@ class Router:
             node.close()
         self._discovery.close()
 
-    def _deliver(
-        self, routes: Sequence[tuple[Call, Address | None]], *, seeds_are_down: bool
-    ) -> None:
+    def _deliver(self, routes: Sequence[tuple[Call, Address | None]], *, is_fresh: bool) -> None:
         by_address: dict[Address, list[Call]] = {}
         for call, address in routes:
             if address is None:
                 unowned = exceptions.ClusterDownError("no node serves this key's slot")
-                call.finish(*self._discovery.failure or (unowned, self._template))
+                call.fail(*self._discovery.failure or (unowned, self._template))
             else:
                 by_address.setdefault(address, []).append(call)
 
@@ -73,15 +72,16 @@ class Router:
             if number and now() > deadline and isinstance(calls[0], ReleaseCall):
                 # Leaving a block must not take a timeout for each shard. These are retried later.
                 for call in calls:
-                    call.finish(
-                        exceptions.TryAgainError("another shard took too long"), node.server
-                    )
+                    call.fail(exceptions.TryAgainError("another shard took too long"), node.server)
                 continue
             for call in calls:
                 call.done = False
-            was_known_down = node.breaker.is_open()
+            was_known_down, started = node.breaker.is_open(), now()
             node.exchange(calls)
             if True in [is_outage(call.reply, node.server) for call in calls]:
+                # After a timeout, the seeds were asked during the second attempt.
+                were_asked = is_fresh or now() > started + self._template.timeout
+                seeds_are_down = were_asked and self._discovery.failure is not None
                 self._discovery.refresh(address, wait=not (was_known_down or seeds_are_down))
 
     def _next_hop(self, call: Call) -> Address | None:
@@ -106,14 +106,19 @@ class Router:
         is_void = self._discovery.deployment.needs_watching or is_outage(reply, call.server)
         return owner if is_void else None
 
+    def _should_reconnect(self, address: Address) -> bool:
+        """A primary that has been replaced is not worth a second timeout."""
+        self._discovery.doubt(address)
+        return address in self._discovery.primaries or not self._discovery.deployment.needs_watching
+
     def _node_at(self, address: Address) -> Node:
         if (node := self._nodes.get(address)) is None:
             for former in self._nodes.copy().keys() - self._discovery.primaries:
                 if retired := self._nodes.pop(former, None):
                     retired.close(wait=False)
-            node = self._nodes.setdefault(
-                address, Node(self._template.at(address), self._on_breaker)
-            )
+            should_reconnect = partial(self._should_reconnect, address)
+            node = Node(self._template.at(address), self._on_breaker, should_reconnect)
+            node = self._nodes.setdefault(address, node)
             if self._closed:
                 node.close()
         return node

@@ -53,12 +53,10 @@ class SentinelService:
             raise LockUsageError("a lock needs the primary: use master_for(), not slave_for()")
         manager = pool.sentinel_manager
         pools = [client.connection_pool for client in manager.sentinels]
-        is_tls = issubclass(pool.connection_class, redis.SSLConnection)
-        plain_class = redis.SSLConnection if is_tls else redis.Connection
         return cls(
             pool.service_name,
             [Server(each.connection_class, each.connection_kwargs, timeout) for each in pools],
-            Server(plain_class, pool.connection_kwargs, timeout, replicas),
+            Server(pool.connection_class, pool.connection_kwargs, timeout, replicas),
             manager.min_other_sentinels,
             _forced_host(manager),
         )
@@ -67,15 +65,16 @@ class SentinelService:
         connection.send_command("SENTINEL", "MASTER", self._name)
         fields = connection.read_response()
         state = dict(zip(fields[::2], fields[1::2], strict=True))
-        if int(state[b"num-other-sentinels"]) < self._min_other_sentinels:
+        # Redis Enterprise's discovery service answers as a sentinel, but with fewer fields.
+        if int(state.get(b"num-other-sentinels", 0)) < self._min_other_sentinels:
             raise MasterNotFoundError(f"the sentinel at {seed.endpoint} knows too few others")
         # Unlike the answer above, this names the new primary as soon as it is promoted.
         connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._name)
         host, port = connection.read_response()
         return SlotMap(
             owners=[(self._forced_host or host.decode(), int(port))],
-            epoch=int(state[b"config-epoch"]),
-            is_doubtful=b"_down" in state[b"flags"],
+            epoch=int(state.get(b"config-epoch", 0)),
+            is_doubtful=b"_down" in state.get(b"flags", b""),
         )
 
     def locate(self, host: str, port: int, told_by: Server) -> tuple[str, int]:

@@ -1,14 +1,17 @@
 """How to reach one Redis server: the user's address and credentials, with our own timeouts."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import redis
-from redis._parsers import _RESP2Parser
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+from redis.sentinel import SentinelManagedConnection
 
 from ..._errors import LockUsageError
+from .dialer import with_dialer
+from .hooks import GuardedCredentials, guarded_connect_function
 
 Address: TypeAlias = tuple[str, int]
 
@@ -29,8 +32,12 @@ class Server:
         self.replicas = replicas
         self.is_routed = False  # a router follows its redirections
         self._connection_class = connection_class
-        self._given = dict(given)
-        self._settings = {k: v for k, v in given.items() if not k.startswith(_NOT_COPIED)}
+        self.hangs_up_on_info = False
+        self._given = dict(given)  # all the servers of a deployment share the guard below
+        provider = given.get("credential_provider")
+        if provider and not isinstance(provider, GuardedCredentials):
+            self._given["credential_provider"] = GuardedCredentials(provider, timeout)
+        self._settings = {k: v for k, v in self._given.items() if not k.startswith(_NOT_COPIED)}
         self._settings.update(
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
@@ -40,8 +47,16 @@ class Server:
             encoding="utf-8",
             decode_responses=False,
         )
-        if provider := given.get("credential_provider"):
-            self._settings["credential_provider"] = _GuardedCredentials(provider)
+        if function := given.get("redis_connect_func"):
+            self._settings["redis_connect_func"] = guarded_connect_function(function)
+        if issubclass(connection_class, SentinelManagedConnection):
+            # Such a connection asks its pool where to go, and we have found that out already.
+            self._settings["connection_pool"] = SimpleNamespace(
+                is_master=True,
+                check_connection=False,
+                service_name="",
+                get_master_address=lambda: self.address,
+            )
 
         try:
             unopened = self.new_connection()
@@ -49,7 +64,8 @@ class Server:
         except (TypeError, ValueError, redis.RedisError) as error:
             raise LockUsageError(f"the Redis connection settings are wrong: {error}") from None
         self.is_unix = isinstance(unopened, redis.UnixDomainSocketConnection)
-        self.address = (unopened.path, 0) if self.is_unix else (unopened.host, unopened.port)
+        address = (unopened.path, 0) if self.is_unix else (unopened.host, unopened.port)
+        self.address: Address = address
         self.endpoint = unopened.path if self.is_unix else f"{unopened.host}:{unopened.port}"
         self.identity = f"server {self.endpoint} {self.db}"
         self.description = f"Redis at {self.endpoint} (db {self.db})"
@@ -61,25 +77,9 @@ class Server:
         server.is_routed = True
         return server
 
-    def new_connection(self, *, polls: bool = False) -> Any:
-        """A redis-py connection that is not open yet. `polls` is for one that uses `can_read`."""
-        # With hiredis that calls select.poll(), which under gevent always switches greenlets.
-        # redis-py has no public name for the parser that doesn't.
-        parser = {"parser_class": _RESP2Parser} if polls else {}
-        connection = self._connection_class(**self._settings, **parser)
+    def new_connection(self) -> Any:
+        """A redis-py connection that is not open yet."""
+        connection = with_dialer(self._connection_class)(**self._settings)
         # No CLIENT SETINFO: a full server hangs up during those writes, before we read why.
         connection.driver_info = connection.lib_name = connection.lib_version = None
         return connection
-
-
-class _GuardedCredentials(redis.CredentialProvider):
-    """Makes a provider's failure a Redis error, so that it can't escape from a release."""
-
-    def __init__(self, provider: redis.CredentialProvider) -> None:
-        self._provider = provider
-
-    def get_credentials(self) -> tuple[str] | tuple[str, str]:
-        try:
-            return self._provider.get_credentials()
-        except Exception as error:
-            raise redis.AuthenticationError("the credential provider failed") from error

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from math import inf
 
 from ..._contender import Inspection
-from ..base import Answer, Busy, Granted, Offer, Release, Renewal, Request
+from ..base import Answer, Busy, Failed, Granted, Offer, Release, Renewal, Request
 from .calls import AcquireCall, EvictCall, InspectCall, ReleaseCall, RenewCall
+from .claims import send_claim
+from .keep_alives import KeepAlives
 from .node import Node
 from .router import Router
 from .server import Server
@@ -16,16 +18,22 @@ from .subscriber import Subscriber
 class RedisStore:
     longest_grant = inf
 
-    def __init__(self, servers: Node | Router, client_name: str) -> None:
+    def __init__(self, servers: Node | Router, client_name: str, timeout: float) -> None:
         self._servers = servers
         self._subscriber = Subscriber(client_name, servers.is_primary)
+        self._keep_alives = KeepAlives(servers.exchange, timeout)
 
     def acquire(self, request: Request, queue: bool, previous: Granted | Busy | None) -> Answer:
         call = AcquireCall(request, queue, previous)
         self._servers.exchange([call])
         answer = call.result()
         if isinstance(answer, Busy) and answer.is_queued:
-            return answer._replace(will_wake=self._subscriber.expect(call.server))
+            answer = answer._replace(will_wake=self._subscriber.expect(call.server))
+            return self._keep_alives.keep(request, answer)
+        if previous is not None and (kept := self._keep_alives.places.get(request.token)):
+            if isinstance(answer, Failed):
+                return answer._replace(held_elsewhere=kept.held_elsewhere)
+            self._keep_alives.places.pop(request.token, None)
         return answer
 
     def claim(self, request: Request, queued: Busy, offer: Offer) -> Granted | None:
@@ -33,7 +41,10 @@ class RedisStore:
         # The offer is void if its primary has been replaced, and no replica has confirmed it.
         if node is None or node.server.endpoint != queued.server or node.server.replicas:
             return None
-        return node.claims.claim(request, queued, offer)
+        kept = self._keep_alives.places.get(request.token)
+        if kept is not None and kept.place is not None:
+            queued = queued._replace(place=kept.place)
+        return send_claim(node.multiplexers.for_caller(), request, queued, offer)
 
     def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
         calls = [*map(RenewCall, renewals)]
@@ -67,4 +78,5 @@ class RedisStore:
 
     def close(self) -> None:
         self._subscriber.close()
+        self._keep_alives.close()
         self._servers.close()

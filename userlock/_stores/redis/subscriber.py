@@ -1,7 +1,6 @@
 """One subscription that wakes all of a process's waiters. Losing it costs latency only."""
 
 from collections.abc import Callable
-from typing import Any
 
 from redis import RedisError
 
@@ -11,6 +10,8 @@ from ..waiters import wake_all
 from .connection import Connection
 from .format import channel_of, deliver_wake_up
 from .server import Server
+from .stream import Stream, stream_of
+from .wire import pack
 
 READ_SLICE = 0.05  # how soon the thread notices close()
 RECONNECT_PAUSE = 0.5
@@ -21,10 +22,11 @@ class Subscriber:
     """It listens on any primary that has answered a waiter: a cluster passes messages around."""
 
     def __init__(self, client_name: str, is_primary: Callable[[Server], bool]) -> None:
-        self._channel = channel_of(client_name)
+        self._subscribe = b"*2\r\n" + pack("SUBSCRIBE", channel_of(client_name))
         self._is_primary = is_primary
         self._answering: Server | None = None
         self._connection: Connection | None = None
+        self._stream: Stream | None = None
         # gevent 24 crashes at exit if a thread is still reading one of its sockets.
         self._worker = Worker(
             self._listen, on_thread_end=self._disconnect, on_process_exit=self.close
@@ -53,38 +55,42 @@ class Subscriber:
         if self._closed or started > self._needed_until or self._answering is None:
             self._disconnect()
             return None
-        connection = self._connection = self._connection or Connection(self._answering, polls=True)
+        if self._stream is None and started < self._next_subscribe:
+            return self._next_subscribe
+        connection = self._connection = self._connection or Connection(self._answering)
         try:
+            stream = self._stream or stream_of(connection.connected(), of_greenlets=False)
+            self._stream = stream
             if started >= self._next_subscribe:
                 # Subscribing again is the heartbeat: a dead connection looks like a quiet one.
-                connection.connected().send_command("SUBSCRIBE", self._channel)
+                stream.write(self._subscribe)
                 self._confirm_by = now() + connection.server.timeout
                 self._next_subscribe = self._confirm_by + HEARTBEAT
-            elif not self._subscribed and self._confirm_by is None:
-                self._connection = None
-                return self._next_subscribe
             if not self._is_primary(connection.server):
                 raise RedisError("this server has been replaced")
-            self._read(connection.connected())
+            self._read(stream)
         except RedisError:
             self._disconnect()
             self._next_subscribe = now() + RECONNECT_PAUSE
         return started
 
-    def _read(self, client: Any) -> None:
-        if not client.can_read(READ_SLICE):
-            if self._confirm_by is not None and now() > self._confirm_by:
-                raise RedisError("the subscription was not confirmed")
-            return
-        kind, _, message = client.read_response()
-        if kind == b"subscribe":
-            self._confirm_by = None
-            self._set_subscribed(True)
-        else:
-            deliver_wake_up(message)
+    def _read(self, stream: Stream) -> None:
+        is_overdue = self._confirm_by is not None and now() > self._confirm_by
+        stream.wait(READ_SLICE)
+        if (replies := stream.read()) is None and is_overdue:
+            raise RedisError("the subscription was not confirmed")
+        for reply in replies or ():
+            if isinstance(reply, RedisError):
+                raise reply
+            kind, _, message = reply
+            if kind == b"subscribe":
+                self._confirm_by = None
+                self._set_subscribed(True)
+            else:
+                deliver_wake_up(message)
 
     def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._stream = self._connection, None, None
         if connection is not None:
             connection.close()
         self._confirm_by = None

@@ -19,6 +19,11 @@ def servers_of(target: object, timeout: float, replicas: int) -> Server | Sentin
             return SentinelService.from_pool(pool, timeout, replicas)
     elif not isinstance(target, str):
         kind = type(target)
+        if any(each.__module__.startswith("valkey.") for each in kind.__mro__):
+            raise LockUsageError(
+                "UserLock connects through redis-py, and can't use a valkey-py client; "
+                "give it the server's URL, such as valkey://host:6379/0"
+            )
         raise LockUsageError(
             "UserLock needs a URL, 'memory://', a Quorum, or a blocking client (Redis, "
             f"RedisCluster or Sentinel.master_for), not {kind.__module__}.{kind.__qualname__}"

@@ -11,7 +11,7 @@ from ..._errors import LockUsageError
 SENTINEL_PORT = 26379
 
 _SEVERAL = re.compile(
-    r"(?P<scheme>rediss?)\+(?P<kind>sentinel|cluster|quorum)://(?P<login>[^/?#]*@)?"
+    r"(?P<scheme>rediss?|valkeys?)\+(?P<kind>sentinel|cluster|quorum)://(?P<login>[^/?#]*@)?"
     r"(?P<hosts>[^/?#]*)(?P<path>[^?#]*)(?P<query>.*)",
     re.IGNORECASE | re.DOTALL,
 )
@@ -46,11 +46,12 @@ def several_in(url: str) -> Several | None:
 
 def pool_from(url: str) -> redis.ConnectionPool:
     scheme, _, rest = url.partition("://")
-    scheme = scheme.lower()
+    scheme = scheme.lower().replace("valkey", "redis")
     if scheme not in ("redis", "rediss", "unix") or not rest:
         raise LockUsageError(
             "the URL must be redis://host:port/db, rediss://host:port/db, unix://path or "
-            "memory://, or start with redis+sentinel://, redis+cluster:// or redis+quorum://"
+            "memory://, or start with redis+sentinel://, redis+cluster:// or redis+quorum://; "
+            "valkey may stand for redis"
         )
     try:
         parts = urlsplit(url)

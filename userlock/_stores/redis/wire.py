@@ -1,11 +1,18 @@
-"""Commands as the bytes that Redis reads. redis-py's own packing would cost a third of a hold."""
+"""Commands and replies as bytes. redis-py's own packing would cost a third of a hold."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import ceil
+from typing import Any
+
+from redis import InvalidResponse, RedisError
+from redis.connection import DefaultParser
 
 from ..base import Request
 from .format import describe
 from .lua import Script
+
+_error_from: Callable[[str], RedisError] = DefaultParser.parse_error
 
 
 def pack(*words: bytes | str | int) -> bytes:
@@ -25,7 +32,7 @@ def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     return b"*%d\r\n%b" % (words + 2, call)
 
 
-@lru_cache(maxsize=1024)  # for the keep-alives and the release that follow an acquire
+@lru_cache(maxsize=1024)  # for the claim and the release that follow an acquire
 def keys_and_entry(request: Request) -> bytes:
     """`pack(5, *keys_of(key, token), entry)` in one step."""
     key, token = request.key, request.token
@@ -50,3 +57,42 @@ def terms(lease: float, place_ttl: float, max_waiters: int) -> bytes:
 
 def milliseconds(seconds: float) -> int:
     return ceil(seconds * 1000)
+
+
+def parse(data: bytes) -> tuple[list[Any], bytes]:
+    """The complete RESP2 replies in `data`, and the rest. An error reply is a `RedisError`."""
+    replies, position = [], 0
+    try:
+        while position < len(data):
+            reply, position = _reply_at(data, position)
+            replies.append(reply)
+    except EOFError:
+        pass
+    except ValueError:
+        raise InvalidResponse(f"this is no reply of Redis: {data[position:][:40]!r}") from None
+    return replies, data[position:]
+
+
+def _reply_at(data: bytes, position: int) -> tuple[Any, int]:
+    if (end := data.find(b"\r\n", position)) < 0:
+        raise EOFError
+    kind, line, position = data[position : position + 1], data[position + 1 : end], end + 2
+    if kind == b":":
+        return int(line), position
+    if kind == b"+":
+        return line, position
+    if kind == b"-":
+        return _error_from(line.decode(errors="replace")), position
+    if kind not in (b"$", b"*"):
+        raise ValueError
+    if (size := int(line)) < 0:
+        return None, position
+    if kind == b"$":
+        if position + size + 2 > len(data):
+            raise EOFError
+        return data[position : position + size], position + size + 2
+    items = []
+    for _ in range(size):
+        item, position = _reply_at(data, position)
+        items.append(item)
+    return items, position

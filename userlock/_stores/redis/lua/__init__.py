@@ -23,6 +23,7 @@ def _load(name: str) -> Script:
 
 ACQUIRE = _load("acquire")
 RENEW = _load("renew")
+KEEP_ALIVE = _load("keep_alive")
 RELEASE = _load("release")
 INSPECT = _load("inspect")
 EVICT = _load("evict")

@@ -9,24 +9,23 @@ local ticket = ARGV[5]       -- 0: it has not queued before
 -- time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all are of the caller's
 -- client). A caller that joins or leaves the queue also gets the holders, to say who was in the way.
 
-local clock = redis.call('TIME')
-local now_text = clock[1] .. string.sub('00000' .. clock[2], -6)
-local now_us = now_text + 0
+--[[ clock.lua ]]
 
 -- The two cases that make up nearly all calls come first, in as few commands as can be.
 if ticket == '0' then
   -- Nobody holds or waits.
   if redis.call('EXISTS', key, queue, tombstone) == 0 then
-    local previous = redis.call('SET', last_fence, now_text, 'PX', '15000', 'GET')
+    local previous = redis.call('GET', last_fence)
     if not previous or (tonumber(previous) or 0) < now_us then
-      local since = string.sub(now_text, 1, -4)
+      local fence = clock[1] .. string.sub('00000' .. clock[2], -6)
+      local since = string.sub(fence, 1, -4)
       local expires = string.format('%d', since + lease_ms)
+      redis.call('SET', last_fence, fence, 'PX', '15000')
       redis.call('SET', key,
-        'userlock/1\nheld ' .. expires .. ' ' .. since .. ' ' .. now_text .. ' ' .. entry .. '\n',
-        'PXAT', expires)
+        'userlock/1\nheld ' .. expires .. ' ' .. since .. ' ' .. fence .. ' ' .. entry .. '\n',
+        'PX', lease_ms)
       return now_us
     end
-    redis.call('SET', last_fence, previous, 'KEEPTTL')
   end
 elseif place_ms ~= '0' then
   -- A waiter keeps its place behind a holder of the whole user, so the lock can pass to nobody.

@@ -2,12 +2,18 @@
 -- this has named its keys and `now_us`. Its shortcuts for the usual cases know the format too.
 local HEADER = 'userlock/1\n'
 local FENCE_MEMORY_MS = 15000
+local MAX_HOLDERS = 128
 
 local now = math.floor(now_us / 1000)
 
--- tostring() would round a timestamp in microseconds.
+-- tostring() would round a timestamp in microseconds. In Dragonfly's Lua, '%d' refuses a fraction.
 local function digits(number)
-  return string.format('%d', number)
+  return string.format('%d', math.floor(number))
+end
+
+-- Redis 6.0 has no PXAT. Counted from no earlier than `now`, the key lasts at least until `ends`.
+local function set_until(name, value, ends)
+  redis.call('SET', name, value, 'PX', digits(math.max(ends - now, 1)))
 end
 
 -- The holders whose time is not up, or nil when the key is another service's.
@@ -52,7 +58,7 @@ local function write_holders(holders, client)
     lines[i + 1] = string.format('%s %d %s %s %s\n',
       holder.state, holder.expires, holder.since, holder.fence, holder.entry)
   end
-  redis.call('SET', key, table.concat(lines), 'PXAT', digits(last_expiry(holders)))
+  set_until(key, table.concat(lines), last_expiry(holders))
 
   -- Wake-ups go out after the write, since a waiter may enter on its wake-up alone.
   for _, holder in ipairs(holders) do
@@ -95,13 +101,10 @@ local function described(holders)
 end
 
 local function new_reservation(expires, entry)
-  local fence = digits(now_us)
-  local previous = tonumber(redis.call('SET', last_fence, fence, 'PX', digits(FENCE_MEMORY_MS), 'GET'))
-  if previous and previous >= now_us then
-    -- The same microsecond, or the clock was set back: remember until it has caught up.
-    fence = digits(previous + 1)
-    redis.call('SET', last_fence, fence, 'PXAT', digits(previous / 1000 + FENCE_MEMORY_MS))
-  end
+  -- The last may be of the same microsecond. If the clock was set back, it is remembered until
+  -- the clock has caught up.
+  local fence = digits(math.max(now_us, (tonumber(redis.call('GET', last_fence)) or 0) + 1))
+  set_until(last_fence, fence, fence / 1000 + FENCE_MEMORY_MS)
   return {state = 'reserved', expires = expires, since = digits(now), fence = fence, entry = entry}
 end
 
@@ -137,9 +140,10 @@ end
 -- expire together and not one after another.
 local function reserve_for_waiters(holders, asking)
   local taken, count, rank = {}, #holders, 0
+  if count >= MAX_HOLDERS then return false end
   for _, holder in ipairs(holders) do take(taken, holder.entry) end
 
-  while taken[WHOLE] ~= 'x' do
+  while taken[WHOLE] ~= 'x' and #holders < MAX_HOLDERS do
     local entry = redis.call('ZRANGE', queue, digits(rank), digits(rank))[1]
     if not entry then break end
     local expires = tonumber(redis.call('ZSCORE', alive, entry))

@@ -1,0 +1,101 @@
+"""Many holders and many waiters harm nobody else."""
+
+import pytest
+
+from tests.support import KEY, USER, as_another_process, until, until_queued
+from tests.support.actors import Holder, Task, visit
+from tests.support.outages import OPEN
+from userlock import LockUnavailable
+from userlock._stores import base
+
+
+@pytest.mark.needs_scopes
+def test_holders_beyond_the_limit_queue_in_order(locks):
+    holders = [Holder(locks, shared=True) for _ in range(128)]
+    for holder in holders:
+        holder.entered()
+    beyond = []
+    for count in (1, 2):
+        beyond.append(Holder(locks, shared=True, wait=60))
+        until_queued(locks, count)
+    holders.pop().leave()
+    with beyond[0]:
+        state = locks.inspect(USER)
+        assert (len(state.holders), len(state.waiters)) == (128, 1)
+    for holder in [beyond[1].entered(), *holders]:
+        holder.leave()
+
+
+def ends_of_places(server):
+    return [score for _, score in server.client.zrange(f"{{{KEY}}}:alive", 0, -1, withscores=True)]
+
+
+def test_one_call_keeps_all_of_a_users_places(own_server, connect):
+    locks = connect(own_server.url, lease=600, wait=60)
+    with Holder(locks):
+        queue = [Task(visit, locks) for _ in range(40)]
+        until_queued(locks, 40)
+        until(lambda: len(set(ends_of_places(own_server))) == 1)
+        calls, first = own_server.calls("evalsha"), ends_of_places(own_server)[0]
+        until(lambda: ends_of_places(own_server)[0] > first + base.PLACE_TTL * 1000)
+        assert len(ends_of_places(own_server)) == 40
+        assert own_server.calls("evalsha") - calls < 40
+    assert all(each.result().fence for each in queue)
+
+
+def test_a_waiter_enters_early_on_a_place_that_was_kept_for_it(server, connect):
+    locks = connect(server.url, lease=600, wait=60)
+    with Holder(locks):
+        waiter = Holder(locks)
+        kept = locks._manager().store._keep_alives.places
+        until(lambda: [each for each in kept.copy().values() if each.place])
+    with waiter:
+        assert waiter.lease._acquisition.answer.claim is not None
+
+
+def test_a_sleeping_waiter_notices_that_the_key_was_deleted(server, connect):
+    locks = connect(server.url, lease=600, wait=600)
+    with Holder(locks):
+        waiter = Task(visit, locks)
+        until(server.listeners)
+        until(lambda: [k for k in locks._manager().store._keep_alives.places.values() if k.place])
+        server.client.delete(KEY)
+        assert waiter.result().fence
+
+
+def test_a_process_that_cannot_take_its_turns_loses_its_places(server, connect):
+    stalled, go_on = [], []
+
+    def pace(_):
+        stalled.append(True)
+        until(lambda: go_on)
+        return 600
+
+    locks = connect(server.url, lease=600, wait=60)
+    slow = as_another_process(connect(server.url, wait=60, retry_wait=pace))
+    with Holder(locks):
+        queue = [Task(visit, slow) for _ in range(20)]
+        until(lambda: len(stalled) == 20)
+    assert visit(locks, wait=15).fence  # one reservation after another would take 30 s
+    go_on.append(True)
+    assert all(each.result().fence for each in queue)
+
+
+def test_a_sleeping_waiter_does_not_fail_open_beside_a_holder_that_came_since(
+    proxy, server, connect
+):
+    locks = connect(proxy.url, redis_timeout=0.2, lease=600, on_unavailable=OPEN)
+    with Holder(locks):
+        elsewhere = Holder(as_another_process(connect(server.url, lease=600)))
+        until_queued(locks)
+        waiter = Task(visit, locks, wait=4)
+        until_queued(locks, 2)
+        until(lambda: server.listeners() == 2)
+        kept = locks._manager().store._keep_alives.places
+        until(lambda: [each for each in kept.copy().values() if each.place])
+    with elsewhere:
+        until(lambda: all(each.held_elsewhere for each in kept.copy().values()))
+        proxy.partitioned = True
+        with pytest.raises(LockUnavailable):
+            waiter.result()
+        proxy.partitioned = False

@@ -1,0 +1,27 @@
+-- Keeps the places of one client's waiters in one queue. It grants nothing, and adds no place.
+local key, queue, alive = KEYS[1], KEYS[2], KEYS[3]
+local place_ms = ARGV[1]  -- and then the entries
+-- Returns {the time in microseconds, the ms for which the lock can pass to nobody without a
+-- release, 1 if a holder is of another client, and the number (from 0) of each entry that is gone}.
+
+--[[ clock.lua ]]
+
+local now = math.floor(now_us / 1000)
+local ends = string.format('%d', now + place_ms)
+local reply = {now_us, 0, 0}
+
+-- As the first write, this lets the script go on when Redis is out of memory.
+redis.call('PEXPIRE', queue, place_ms)
+for i = 2, #ARGV do
+  if redis.call('ZADD', alive, 'XX', 'CH', ends, ARGV[i]) == 0 then reply[#reply + 1] = i - 2 end
+end
+redis.call('PEXPIRE', alive, place_ms)
+
+local value = redis.pcall('GET', key)
+if type(value) ~= 'string' then return reply end
+local own = string.match(ARGV[2], '^%x+%-')
+for expires, client, scope in string.gmatch(value, '\n%l+ (%d+) %d+ %d+ (%x+%-)%x+ (%S+)') do
+  if scope == 'x' then reply[2] = math.max(reply[2], expires - now) end
+  if client ~= own then reply[3] = 1 end
+end
+return reply

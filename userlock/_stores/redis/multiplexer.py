@@ -1,0 +1,318 @@
+"""Many callers on one connection, each of whom sends without waiting for the others' replies.
+
+The first caller in the list is the leader. It alone connects, waits on the socket, and deals with
+a failure. The others sleep until their calls are done, or until they are first. Alone, a caller
+pays for no thread switch.
+
+A connection that fails says nothing about the server, so a caller gives up only at its second
+failure. That one is always of a connection that was opened after it came.
+"""
+
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from os import getpid
+from typing import Any
+
+from redis import RedisError
+
+from ..._runtime import native
+from ..._runtime.blocking import Reentered
+from ..._runtime.clock import now
+from ..._runtime.mutex import synchronized
+from ..._runtime.parker import GreenletParker, Parker, ThreadParker
+from .calls import Call
+from .connection import Connection
+from .server import Server
+from .session import Session
+
+ATTEMPTS = 2
+# The leader looks up so often, as a fork or `read_arrived` can take away what it waits for.
+LONGEST_WAIT = 0.05
+WAIT_TO_WRITE = 0.002  # while the system takes no more
+MOST_FOR_ONE_WRITE = 32  # callers; Redis then works on these while the next prepare theirs
+
+
+class _Interrupted(RedisError):
+    """A caller was interrupted halfway, so the next reply could be matched with the wrong call."""
+
+
+class _Caller:
+    __slots__ = ("calls", "failures", "parker", "session", "unfinished")
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self.unfinished = len(calls)  # once this is 0, its calls are its own again
+        self.failures = 0
+        self.session: Session | None = None  # that has its calls
+        self.parker: Parker | None = None  # None unless it has to wait
+
+    def dismiss(self) -> None:
+        self.unfinished = 0
+        if self.parker is not None:
+            self.parker.unpark()
+
+
+class Multiplexer:
+    """`should_reconnect` hears of each failed connection, and may rule out a second attempt.
+
+    The session is used under the mutex. All else changes in single steps, which no interrupt can
+    split.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        *,
+        of_greenlets: bool = False,
+        should_reconnect: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.connection = Connection(server)
+        self._should_reconnect = should_reconnect
+        self._hub: Any = sys.modules["gevent"].get_hub() if of_greenlets else None
+        self._new_parker = GreenletParker if of_greenlets else ThreadParker
+        self._whoami = sys.modules["greenlet"].getcurrent if of_greenlets else native.thread_id
+        self._mutex = native.new_reentrant_lock()
+        self._session: Session | None = None
+        self._inside: set[object] = set()
+        self._callers: list[_Caller] = []
+        self._arrivals: deque[_Caller] = deque()  # whose calls the session has yet to get
+        self._will_write = self._closed = False  # the former: somebody is about to take them
+
+    def exchange(self, calls: Sequence[Call]) -> None:
+        """Finish every call. Only an interruption raises."""
+        me, inside, callers, caller = self._whoami(), self._inside, self._callers, _Caller(calls)
+        if me in inside:
+            raise Reentered
+        try:
+            inside.add(me)
+            callers.append(caller)
+            self._arrivals.append(caller)
+            self._write_soon()
+            while caller.unfinished:
+                if callers[0] is caller:
+                    self._lead()
+                elif caller.parker is None:
+                    caller.parker = self._new_parker()  # and look again, for what it has missed
+                else:
+                    # No timeout: the session has one, and a stalled hub can't make that expire.
+                    caller.parker.park()
+            self._leave(caller)
+            inside.discard(me)
+        except BaseException:
+            # Not `finally`: the interruption may have hit the first _leave itself.
+            self._abandon(caller)
+            inside.discard(me)
+            raise
+        finally:
+            if self._closed:
+                self.close()
+
+    def post(self, call: Call) -> bool:
+        """Send a call now if the connection is open, and leave its reply to whoever reads next."""
+        return self._step_as_outsider(call, may_read=False)
+
+    def read_arrived(self) -> None:
+        """It neither blocks nor switches greenlets, so any thread may call it, under a mutex."""
+        self._step_as_outsider(None, may_read=True)
+
+    def disconnect(self) -> None:
+        """Close the connection, unless a caller is using it."""
+        has_led = False
+        # A caller that leaves just then sees this one in the list, and counts on it to close.
+        while not has_led and not self._callers and self.connection.process.pid == getpid():
+            caller = _Caller(())
+            try:
+                self._callers.append(caller)
+                if has_led := self._callers[0] is caller:
+                    self._hang_up()
+                self._leave(caller)
+            except BaseException:
+                self._leave(caller)
+                raise
+
+    def close(self) -> None:
+        """Disconnect now, or when the last caller leaves, and after every later use."""
+        self._closed = True
+        self.disconnect()
+
+    def _write_soon(self) -> None:
+        """Callers that come at the same moment share a write, as each write wakes the server."""
+        if self._hub is not None and len(self._callers) > 1:
+            if len(self._arrivals) < MOST_FOR_ONE_WRITE:
+                if not self._will_write:
+                    self._will_write = True
+                    self._hub.loop.run_callback(self._write)  # after the greenlets that are ready
+                return
+        elif self._will_write:
+            return
+        self._write()
+
+    def _write(self) -> None:
+        while self.connection.process.pid == getpid():
+            self._will_write = True
+            has_worked = self._step(False, None)
+            self._will_write = False
+            # Whoever came before that last line has left its write to this caller.
+            if not (has_worked and self._arrivals):
+                return
+
+    def _lead(self) -> None:
+        self.connection.refuse_if_inherited()
+        if (session := self._session) is None:
+            self._connect()
+        elif session.failure is None:
+            session.stream.wait(WAIT_TO_WRITE if session.stream.unwritten else LONGEST_WAIT)
+            self.connection.refuse_if_inherited()
+            self._step(True, None)
+        else:
+            self._give_up_connection(session.failure)
+
+    def _connect(self) -> None:
+        self.connection.close()
+        self._arrivals.clear()
+        try:
+            session = Session(self.connection, of_greenlets=self._hub is not None)
+        except RedisError as error:
+            self._give_up_connection(error)
+        else:
+            self._arrivals.extendleft(reversed(self._callers.copy()))
+            self._session = session
+            self._write()
+
+    @synchronized
+    def _step(self, may_read: bool, unattended: Call | None) -> bool:
+        """Hand out the replies that have come, and send what is due. False without a session."""
+        if (session := self._session) is None or session.failure is not None:
+            return False
+        if session.is_in_use:
+            session.failure = _Interrupted()
+            return False
+        session.is_in_use = True
+        try:
+            if may_read:
+                for call in session.read():
+                    if (caller := call.caller) is not None:
+                        call.caller = None
+                        caller.unfinished -= 1
+                        if not caller.unfinished and caller.parker is not None:
+                            caller.parker.unpark()
+            while self._arrivals and session.failure is None:
+                caller = self._arrivals.popleft()
+                if caller.unfinished and caller.session is not session:
+                    self._admit(caller, session)
+            if unattended is not None:
+                session.add_unattended(unattended)
+            if session.failure is None:
+                session.write()
+        except RedisError as error:
+            session.failure = error
+        session.is_in_use = False
+        return session.failure is None
+
+    def _admit(self, caller: _Caller, session: Session) -> None:
+        calls = caller.calls
+        if caller.session is not None:  # an earlier one may have answered some
+            calls = [call for call in calls if not call.done]
+            if not calls:
+                caller.dismiss()
+        caller.session, caller.unfinished = session, len(calls)
+        for call in calls:
+            call.caller = caller
+        session.add(calls)
+
+    def _step_as_outsider(self, unattended: Call | None, *, may_read: bool) -> bool:
+        me = self._whoami()
+        if me in self._inside or self.connection.process.pid != getpid():
+            return False
+        try:
+            self._inside.add(me)
+            return self._step(may_read, unattended)
+        finally:
+            self._inside.discard(me)
+
+    def _give_up_connection(self, failure: RedisError) -> None:
+        self._hang_up()
+        if isinstance(failure, _Interrupted):
+            return
+        moment, may_retry = now(), self._should_reconnect()
+        for caller in self._callers.copy():
+            caller.failures += 1
+            if caller.unfinished and (caller.failures >= ATTEMPTS or not may_retry):
+                for call in caller.calls:
+                    if not call.done:
+                        call.fail(failure, self.connection.server, moment)
+                caller.dismiss()
+
+    def _hang_up(self) -> None:
+        """For the leader, as nobody else can be waiting on the socket."""
+        self._drop_session()
+        self.connection.close()
+
+    @synchronized
+    def _drop_session(self) -> None:
+        self._session = None
+
+    def _leave(self, caller: _Caller) -> None:
+        """Safe to repeat."""
+        try:  # noqa: SIM105  (suppress() would add 2% to a hold)
+            self._callers.remove(caller)
+        except ValueError:
+            pass
+        for leader in self._callers[:1]:
+            if leader.parker is not None:
+                leader.parker.unpark()
+
+    def _abandon(self, caller: _Caller) -> None:
+        """No copy of its calls may be sent from now on, as nobody would undo what that did."""
+        caller.unfinished = 0
+        for call in caller.calls:
+            call.done = True
+        self._will_write = False
+        self._leave(caller)
+        if (session := self._session) is not None and session.stream.unwritten:
+            self.disconnect()
+
+
+class Multiplexers:
+    """One multiplexer for all the application's threads, with two exceptions.
+
+    Under gevent's patch each thread has its own, since its greenlets wait in its own hub. So has
+    each of our background threads, so that a renewal never waits behind a request.
+    """
+
+    def __init__(self, server: Server, should_reconnect: Callable[[], bool]) -> None:
+        self._server, self._should_reconnect = server, should_reconnect
+        self._shared = Multiplexer(server, should_reconnect=should_reconnect)
+        self._of_thread = native.new_thread_local()  # one in here ends with its thread
+        self._all = [weakref.ref(self._shared)]
+        self._mutex = native.new_reentrant_lock()
+        self._closed = False
+
+    def for_caller(self) -> Multiplexer:
+        on_end = native.this_thread.__dict__.get("on_end")
+        if on_end is None and not ("gevent.monkey" in sys.modules and native.is_patched()):
+            return self._shared
+        own: Multiplexer | None = self._of_thread.__dict__.get("multiplexer")
+        if own is None:
+            own = Multiplexer(
+                self._server, of_greenlets=on_end is None, should_reconnect=self._should_reconnect
+            )
+            if on_end is not None:
+                on_end.append(own.close)
+            self._remember(own)
+            if self._closed:
+                own.close()
+            self._of_thread.multiplexer = own
+        return own
+
+    def close(self) -> None:
+        self._closed = True
+        for reference in self._all:
+            if multiplexer := reference():
+                multiplexer.close()
+
+    @synchronized
+    def _remember(self, multiplexer: Multiplexer) -> None:
+        self._all = [*[each for each in self._all if each()], weakref.ref(multiplexer)]

@@ -1,0 +1,184 @@
+"""The calls that are in flight on one open connection. Replies come in the order of sending."""
+
+from collections import deque
+from collections.abc import Iterable
+from math import ceil
+from typing import Any
+
+from redis import RedisError, exceptions
+
+from ..._runtime.clock import now
+from .calls import Call
+from .connection import Connection
+from .faults import TooFewReplicas, is_from_proxy, needs_new_connection
+from .lua import Script
+from .stream import stream_of
+from .wire import pack
+
+MOST_FOR_ONE_KEY = 16
+"""So many calls for one user are in flight at most, lest a flood stand in every other's way."""
+
+_ASKING = b"*1\r\n" + pack("ASKING")
+_Promised = list[tuple[Call, Any]]  # calls with their replies, which count once replicas confirm
+
+
+class Session:
+    """No method blocks. It is for one caller at a time, and of no more use after a failure."""
+
+    def __init__(self, connection: Connection, *, of_greenlets: bool) -> None:
+        self.stream = stream_of(connection.connected(), of_greenlets=of_greenlets)
+        self.failure: RedisError | None = None
+        self.is_in_use = False  # it stays so if its caller is interrupted halfway
+        self._server, self._run_id = connection.server, connection.run_id
+        self._commands: list[bytes] = []  # for the next write
+        # What each coming reply answers: a call, an ASKING (None), or a WAIT.
+        self._awaited: deque[Call | _Promised | None] = deque()
+        self._silent_since = 0.0
+        self._in_flight: dict[str, int] = {}  # by key
+        self._held_back: dict[str, deque[Call]] = {}
+        self._promised: _Promised = []  # for the next WAIT
+        self._is_waiting_for_replicas = False
+        self._loaders: dict[Script, Call] = {}  # the last call that carried each script's source
+
+    def add(self, calls: Iterable[Call]) -> None:
+        """Have these go with the next write."""
+        in_flight = self._in_flight
+        for call in calls:
+            count = in_flight.get(call.key, 0)
+            if count >= MOST_FOR_ONE_KEY and len(call.caller.calls) == 1:
+                self._held_back.setdefault(call.key, deque()).append(call)
+            else:
+                in_flight[call.key] = count + 1
+                self._send(call)
+
+    def add_unattended(self, call: Call) -> None:
+        """For a call whose reply may be read too late to answer a NOSCRIPT."""
+        if call.script not in self._loaders:
+            self._load_with(call)
+        self._in_flight[call.key] = self._in_flight.get(call.key, 0) + 1
+        self._send(call)
+
+    def write(self) -> None:
+        if commands := self._commands:
+            is_first = not self._silent_since
+            self._commands = []
+            self.stream.write(b"".join(commands))
+            if is_first:  # only now, or a pause of this process would count as the server's
+                self._silent_since = now()
+        elif self.stream.unwritten:
+            self.stream.write(b"")
+
+    def read(self) -> list[Call]:
+        """Returns the calls that have ended. One that lacks its answer is told by `failure`."""
+        moment, awaited = now(), self._awaited
+        if (replies := self.stream.read()) is None:
+            if self._silent_since and moment > self._silent_since + self._server.timeout:
+                raise exceptions.TimeoutError(f"Timeout reading from {self._server.endpoint}")
+            return []
+        if len(replies) > len(awaited):
+            raise _unasked(replies[-1])
+        ended: list[Call] = []
+        for reply in replies:
+            call = awaited.popleft()
+            if type(call) is list:
+                ended += self._confirm(call, reply, moment)
+            elif isinstance(call, Call) and self._answer(call, reply, moment):
+                ended.append(call)
+        self._silent_since = now() if awaited else 0.0
+        if self._promised and not self._is_waiting_for_replicas:
+            self._ask_for_replicas()
+        return ended
+
+    def _send(self, call: Call) -> None:
+        if call.unanswered:
+            call.resent = call.run_id == self._run_id
+        else:
+            call.run_id = self._run_id
+        call.unanswered += 1
+        if call.asking:
+            self._commands.append(_ASKING)
+            self._awaited.append(None)
+        self._commands += (call.start, call.arguments)
+        self._awaited.append(call)
+
+    def _answer(self, call: Call, reply: Any, moment: float) -> bool:
+        """Says whether the call has ended."""
+        if isinstance(reply, RedisError) and not call.done:
+            # A proxy may have passed the command on before it lost its own connection.
+            call.unanswered -= not is_from_proxy(reply)
+            if needs_new_connection(reply, self._server):
+                self.failure = self.failure or reply
+                return False
+            if isinstance(reply, exceptions.NoScriptError):
+                self._send_again(call)
+                return False
+            call.fail(reply, self._server, moment)
+        elif self._server.replicas and call.needs_replicas(reply):
+            self._promised.append((call, reply))
+        else:
+            call.unanswered -= 1
+            call.reply, call.server, call.done = reply, self._server, True
+        self._make_room(call.key)
+        return call.done
+
+    def _send_again(self, call: Call) -> None:
+        """Only one call carries the source, and those behind it find the script loaded.
+
+        A proxy may have taken that call to another server, so a second NOSCRIPT gets its own.
+        """
+        loader = self._loaders.get(call.script)
+        if loader is None or loader.done or call.lacked_script:
+            self._load_with(call)
+        call.lacked_script = True
+        self._send(call)
+
+    def _load_with(self, call: Call) -> None:
+        call.send_source()
+        self._loaders[call.script] = call
+
+    def _make_room(self, key: str) -> None:
+        held_back = self._held_back.get(key)
+        while held_back:
+            call = held_back.popleft()
+            if not held_back:
+                del self._held_back[key]
+            if not call.done:  # else its caller has gone
+                self._send(call)
+                return
+        if count := self._in_flight.pop(key) - 1:
+            self._in_flight[key] = count
+
+    def _ask_for_replicas(self) -> None:
+        """WAIT holds up the commands behind it, so only one is in flight.
+
+        It covers this connection's writes alone. If that breaks, the calls write again.
+        """
+        patience = ceil(self._server.timeout * 1000 / 2)
+        self._commands.append(b"*3\r\n" + pack("WAIT", self._server.replicas, patience))
+        self._awaited.append(self._promised)
+        self._promised, self._is_waiting_for_replicas = [], True
+
+    def _confirm(self, promised: _Promised, reply: Any, moment: float) -> list[Call]:
+        self._is_waiting_for_replicas = False
+        shortfall = _shortfall(reply, self._server.replicas)
+        for call, promise in promised:
+            if shortfall:  # it stays in doubt, as the grant stands and must be undone
+                call.fail(shortfall, self._server, moment)
+            else:
+                call.unanswered -= 1
+                call.reply, call.server, call.done = promise, self._server, True
+        return [call for call, _ in promised]
+
+
+def _shortfall(reply: Any, wanted: int) -> RedisError | None:
+    if isinstance(reply, int):
+        text = f"too few replicas confirmed the write: {reply} of {wanted}"
+        return TooFewReplicas(text) if reply < wanted else None
+    assert isinstance(reply, RedisError)
+    was_demoted = str(reply).startswith(("UNBLOCKED", "WAIT cannot be used with replica"))
+    return TooFewReplicas(str(reply)) if was_demoted else reply
+
+
+def _unasked(reply: object) -> RedisError:
+    """No reply on this connection can be trusted to be its own call's."""
+    return exceptions.ConnectionError(f"the server sent what nobody had asked for: {reply!r:.80}")
