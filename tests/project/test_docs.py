@@ -6,7 +6,7 @@ import re
 import pytest
 
 import userlock
-from tests.support.manual import DATABASE, FRAMEWORKS, ONCE, OPERATIONS, ROOT, TESTING, examples_in
+from tests.support.manual import NEED_FRAMEWORKS, OPERATIONS, ROOT, TESTING, examples_in
 from userlock import UserLock, adapter, pipeline, testing
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -14,11 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize(
     "page",
-    [
-        p
-        for p in PAGES
-        if p not in (DATABASE, FRAMEWORKS, ONCE, OPERATIONS, TESTING) and examples_in(p)
-    ],
+    [page for page in PAGES if page not in (*NEED_FRAMEWORKS, TESTING) and examples_in(page)],
     ids=lambda page: page.name,
 )
 @pytest.mark.needs_fences
@@ -36,14 +32,28 @@ def test_examples(page, url, tmp_path, monkeypatch):
                 value.close()
 
 
+def anchors_in(page):
+    """As GitHub makes them from headings. A comment in a code block is no heading."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [each.lower().replace(" ", "-") for each in headings]
+            assert anchors_in(target).count(anchor) == 1, f"{path}#{anchor}"
+
+
+def test_the_source_names_only_pages_that_exist():
+    files = [*ROOT.glob("userlock/**/*.py"), *ROOT.glob("userlock/**/*.lua")]
+    files += ROOT.glob("integrations/**/*.py")
+    named = {ROOT / path for f in files for path in re.findall(r"docs/\w+\.md", f.read_text())}
+    assert OPERATIONS in named and named <= set(PAGES)
+    assert "acl" in anchors_in(OPERATIONS)  # `userlock doctor` sends people to this heading
 
 
 def test_every_public_name_is_in_the_reference():

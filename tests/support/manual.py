@@ -5,22 +5,32 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
-
-FRAMEWORKS = (
-    ROOT / "docs" / "frameworks.md"
-)  # these need other libraries, so the frameworks' tests run them
-
-
-OPERATIONS = ROOT / "docs" / "operations.md"
-
-
-ONCE = ROOT / "docs" / "once.md"
 DATABASE = ROOT / "docs" / "database.md"
-TESTING = ROOT / "docs" / "testing.md"  # and test_testing.py this one
+FRAMEWORKS = ROOT / "docs" / "frameworks.md"
+GUIDE = ROOT / "docs" / "guide.md"
+ONCE = ROOT / "docs" / "once.md"
+OPERATIONS = ROOT / "docs" / "operations.md"
+TESTING = ROOT / "docs" / "testing.md"
+
+# The frameworks' tests run the examples of these pages.
+NEED_FRAMEWORKS = [DATABASE, FRAMEWORKS, GUIDE, ONCE, OPERATIONS]
+
+# A code block whose first line names a file is part of a recipe, for the reader to save.
+_FILE_NAME = re.compile(r"# ([\w/]+\.py)\n")
 
 
 def examples_in(page, url="memory://"):
+    """The code that is meant to run from the top of the page to its bottom."""
+    return [block for block in _python_in(page, url) if not _FILE_NAME.match(block)]
+
+
+def files_in(page, url):
+    """The code of the recipes' files, by their paths."""
+    return {name[1]: block for block in _python_in(page, url) if (name := _FILE_NAME.match(block))}
+
+
+def _python_in(page, url):
     text = page.read_text().replace("redis://127.0.0.1:6379/0", url)
-    examples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    assert "6379" not in "".join(examples).replace(url, "")
-    return examples
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert "6379" not in "".join(blocks).replace(url, "")
+    return blocks

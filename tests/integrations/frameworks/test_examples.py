@@ -1,4 +1,4 @@
-"""What is in examples/ runs, and so do the manual's pages that need other libraries."""
+"""What is in examples/ runs."""
 
 import http.client
 import json
@@ -13,7 +13,6 @@ from urllib.parse import urlencode
 import pytest
 
 from tests.support import PATIENCE
-from tests.support.manual import DATABASE, FRAMEWORKS, ONCE, OPERATIONS, examples_in
 from tests.support.web import EXAMPLES, at_once, fetch
 
 GAME = EXAMPLES / "game"
@@ -244,13 +243,3 @@ def test_a_paid_order_whose_answer_was_not_kept_gives_no_more_gold(shop_port, tm
 def test_a_form_without_its_key_orders_nothing(shop_port, tmp_path):
     assert [submit(shop_port, form)[0] for form in ({}, {"form_key": ""})] == [400, 400]
     assert sql(tmp_path / "shop.db", "SELECT * FROM orders") == []
-
-
-@pytest.mark.parametrize(
-    "page", [DATABASE, FRAMEWORKS, ONCE, OPERATIONS], ids=lambda page: page.name
-)
-def test_the_manual(server, tmp_path, page):
-    # In a process of its own, as Django can be configured only once.
-    script = "\n".join(["MIDDLEWARE, INSTALLED_APPS = [], []", *examples_in(page, server.url)])
-    (tmp_path / "manual.py").write_text(script)
-    subprocess.run([sys.executable, "manual.py"], cwd=tmp_path, check=True, timeout=PATIENCE)
