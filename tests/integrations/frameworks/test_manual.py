@@ -82,7 +82,7 @@ def test_the_flask_recipe(paste, run_python, gunicorn, locks, tmp_path):
     paste("wallet.py")
     run_python("-m", "flask", "--app", "wallet", "init-db")
     run_python("-c", FLASK_REFUSAL)
-    port = gunicorn("wallet:app", "--workers", 4, cwd=tmp_path)
+    port = gunicorn("wallet:app", "--preload", "--workers", 4, cwd=tmp_path)
     assert fetch(port, "POST", "/buy")[0] == 401
     assert_the_wallet_works(port, TOKEN, locks, USER)
 
@@ -109,7 +109,7 @@ def test_the_django_recipe(paste, run_python, gunicorn, locks, tmp_path):
 
     session = re.search(r"sessionid=\w+", run_python("manage.py", "shell", "-c", DJANGO_LOGIN))[0]
     login = {"Cookie": f"{session}; csrftoken={'x' * 32}", "X-CSRFToken": "x" * 32}
-    port = gunicorn("mysite.wsgi", "--workers", 4, cwd=tmp_path)
+    port = gunicorn("mysite.wsgi", "--preload", "--workers", 4, cwd=tmp_path)
     assert_the_wallet_works(port, login, locks, ("KR", 1))
 
 
