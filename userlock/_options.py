@@ -17,6 +17,7 @@ Seconds: TypeAlias = float | timedelta | str
 
 MIN_SECONDS = 0.001
 MAX_SECONDS = 1e9  # keeps every expiry within what Redis, Lua and the system's timers can count
+MAX_COUNT = 10**9  # as good as no limit, and Redis can be told it
 MAX_RESOURCES = 64
 MOST_RESOURCES_READ = 100_000  # with repeats; an iterable may be endless
 
@@ -94,7 +95,7 @@ def check_count(name: str, value: object) -> int:
     if isinstance(value, int | str) and not isinstance(value, bool):
         with suppress(ValueError):
             if (count := int(value)) >= 0:
-                return count
+                return min(count, MAX_COUNT)
     raise LockUsageError(f"{name} must be a whole number, 0 or more, not {quoted(value)}")
 
 

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import traceback
 from datetime import timedelta
@@ -28,6 +29,24 @@ def test_policy_as_people_type_it(typed):
     assert (
         UserLock("memory://", on_unavailable=typed)._defaults.on_unavailable is Decision.FAIL_OPEN
     )
+
+
+@pytest.mark.timeout(10)
+def test_input_that_is_too_big_to_read_is_refused_at_once():
+    locks = UserLock("memory://", region="KR")
+    with pytest.raises(LockUsageError, match="256 characters"):
+        locks.hold(1 << 100_000_000)
+    for name in ("lease", "wait", "max_hold", "max_waiters", "shared", "resources"):
+        with pytest.raises(LockUsageError, match=name):
+            locks.hold(USER, **{name: -(10**5000)})
+    for endless in (itertools.count(), itertools.repeat("bag")):
+        with pytest.raises(LockUsageError, match="resources"):
+            locks.hold(USER, resources=endless)
+
+
+def test_a_huge_count_is_no_limit(locks):
+    with locks.hold(USER, max_waiters=10**5000) as lease:
+        assert lease.locked
 
 
 def test_defaults():

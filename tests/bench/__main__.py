@@ -12,23 +12,28 @@ from .chart import draw, rounded
 from .contenders import CONTENDERS
 from .database import checked_commits, once
 from .growth import STUDIES
-from .workloads import WORKLOADS
+from .latency import double_tap_at_latency, holds_at_latency
+from .overload import many_holders, many_waiters
+from .workloads import WORKLOADS, interleaved
 
 
 def compare(server, workloads, contenders, rounds):
     samples = defaultdict(lambda: defaultdict(list))
     for workload in workloads:
-        for number in range(rounds):
-            # Each round starts with another one, so that no drift of the machine favours any.
-            for contender in [*contenders[number:], *contenders[:number]]:
-                server.client.flushall()
-                for figure, value in workload(contender, server).items():
-                    samples[figure][contender].append(value)
+
+        def measure(contender, workload=workload):
+            server.client.flushall()
+            return workload(contender, server)
+
+        for contender, results in interleaved(contenders, rounds, measure).items():
+            for figure, value in [each for result in results for each in result.items()]:
+                samples[figure][contender].append(value)
     return samples
 
 
 def main():
-    parts = {part.__name__: part for part in [*WORKLOADS, *STUDIES, checked_commits, once]}
+    studies = [holds_at_latency, double_tap_at_latency, many_holders, many_waiters, *STUDIES]
+    parts = {part.__name__: part for part in [*WORKLOADS, *studies, checked_commits, once]}
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--peers", nargs="*", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])

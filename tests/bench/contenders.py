@@ -11,7 +11,7 @@ LEASE = 15
 
 def _client(url):
     # A peer's waiter keeps a connection, and may block on it for longer than the default timeout.
-    return redis.Redis.from_url(url, max_connections=2000, socket_timeout=None)
+    return redis.Redis.from_url(url, max_connections=20_000, socket_timeout=None)
 
 
 def userlock(url, **settings):

@@ -5,11 +5,14 @@ import itertools
 import json
 import random
 import sys
+import threading
 import time
 import tracemalloc
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import gevent
+
+from userlock import LockBusy
 
 from .contenders import CONTENDERS
 
@@ -45,11 +48,72 @@ def alone(hold, seconds):
     say(repeat(hold, itertools.count(10**6), seconds))
 
 
-def first_tap(hold):
+def callers(hold, count, seconds):
+    """Threads, or greenlets under the patch, each on its own user. Says how long each hold took."""
+
+    def serve(user):
+        while (asked := time.monotonic()) < start + seconds:
+            with hold(user):
+                pass
+            if asked > start:
+                times.append(time.monotonic() - asked)
+
+    times, start = [], time.monotonic() + 0.7  # the connections are opened before that
+    threads = [threading.Thread(target=serve, args=[user]) for user in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    say(times)
+
+
+def flood(hold, users, each, held):
+    """So many requests for each user, all at once. Says how many were served, and in what time."""
+
+    def serve(user):
+        with suppress(LockBusy), hold(user):
+            time.sleep(held)
+            served.append(user)
+
+    visit(hold, -1)
+    served, started = [], time.monotonic()
+    jobs = [gevent.spawn(serve, user) for _ in range(each) for user in range(users)]
+    gevent.joinall(jobs, raise_error=True)
+    say([len(served), time.monotonic() - started])
+
+
+def bystander(hold):
+    """Holds one user again and again until told to stop, and says how long the slowest took."""
+    stop, slowest = threading.Thread(target=hear), 0
+    visit(hold, -2)
+    stop.start()
+    say("ready")
+    while stop.is_alive():
+        slowest = max(slowest, repeat(hold, [-2], 0))
+        time.sleep(0.005)
+    say(slowest)
+
+
+def shared_flood(hold, count, held):
+    """Shared holds of one user. Says how many were served, and another user's slowest hold."""
+
+    def serve():
+        with hold(1, shared=True):
+            time.sleep(held)
+
+    visit(hold, -1)
+    jobs, slowest = [gevent.spawn(serve) for _ in range(count)], 0
+    while not all(job.ready() for job in jobs):
+        slowest = max(slowest, repeat(hold, [-1], 0))
+        time.sleep(0.005)
+    say([sum(job.successful() for job in jobs), slowest])
+
+
+def first_tap(hold, delay):
     while hear():
         with hold(1):
             say("inside")
-            time.sleep(random.uniform(0.02, 0.04))
+            time.sleep(random.uniform(0.02, 0.04) + 3 * delay)
             left = time.monotonic()
         hear()  # so that reporting does not compete with the hand-over
         say(left)

@@ -43,23 +43,28 @@ def one_caller(contender, server):
     return {"One caller: µs a hold": seconds * 1e6}
 
 
-def double_tap(contender, server, patched=False):
+def hand_over(contender, url, *, patched=False, delay=0):
+    """The median ms from one request's exit to the entry of the one that waits."""
     gaps = []
-    with process("first_tap", contender, server.url, patched=patched) as first:
-        with process("second_tap", contender, server.url, patched=patched) as second:
-            for _ in range(23):
+    with process("first_tap", contender, url, delay, patched=patched) as first:
+        with process("second_tap", contender, url, patched=patched) as second:
+            for _ in range(13 if delay else 23):
                 first.tell()
                 first.hear()
                 second.tell()
                 entered = second.hear()
                 first.tell()
                 gaps.append(entered - first.hear())
-    name = "Double tap under gevent" if patched else "Double tap"
-    return {f"{name}: ms from exit to entry": statistics.median(gaps[3:]) * 1000}
+    return statistics.median(gaps[3:]) * 1000
+
+
+def double_tap(contender, server):
+    return {"Double tap: ms from exit to entry": hand_over(contender, server.url)}
 
 
 def double_tap_under_gevent(contender, server):
-    return double_tap(contender, server, patched=True)
+    gap = hand_over(contender, server.url, patched=True)
+    return {"Double tap under gevent: ms from exit to entry": gap}
 
 
 def many_users(contender, server):
@@ -104,6 +109,17 @@ def idle_waiters(contender, server, seconds=5):
                 "500 waiters: Redis CPU, ms a second": (cpu_of(server) - cpu) / seconds * 1000,
                 "500 waiters: connections": server.other_clients() - before,
             }
+
+
+def interleaved(contenders, rounds, measure):
+    """What `measure` returns for each contender, in each round."""
+    samples = {contender: [] for contender in contenders}
+    for number in range(rounds):
+        # Each round starts with another one, so that no drift of the machine favours any.
+        first = number % len(contenders)
+        for contender in [*contenders[first:], *contenders[:first]]:
+            samples[contender].append(measure(contender))
+    return samples
 
 
 WORKLOADS = [

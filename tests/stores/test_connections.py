@@ -213,7 +213,7 @@ def test_each_address_of_a_name_is_tried(server, connect, name_server):
     assert visit(connect(f"redis://{NAME}:{server.port}"), wait=0).fence
 
 
-def test_the_slow_call_of_one_user_holds_up_sixteen_at_most(proxy, server, connect):
+def test_a_flood_for_one_user_puts_sixteen_calls_at_most_ahead_of_another(proxy, server, connect):
     locks = connect(proxy.url, redis_timeout=30, max_waiters=100)
     visit(locks)
     calls = server.calls("evalsha")
@@ -224,7 +224,7 @@ def test_the_slow_call_of_one_user_holds_up_sixteen_at_most(proxy, server, conne
     until(lambda: server.client.exists(locks.key(OTHER)))
     assert server.calls("evalsha") == calls + 16 + 1
     proxy.cut_connections()
-    assert all(each.result().fence for each in [bystander, *flood])
+    assert all(not each.result().lost for each in [bystander, *flood])
 
 
 @settings(derandomize=True, database=None, max_examples=50)

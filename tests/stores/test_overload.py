@@ -54,7 +54,7 @@ def test_a_waiter_enters_early_on_a_place_that_was_kept_for_it(server, connect):
 
 
 def test_a_sleeping_waiter_notices_that_the_key_was_deleted(server, connect):
-    locks = connect(server.url, lease=600, wait=600)
+    locks = connect(server.url, lease=600, wait=100)
     with Holder(locks):
         waiter = Task(visit, locks)
         until(server.listeners)

@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 
 import pytest
+import redis
 
 from tests.support import KEY, USER, as_another_process, is_free, throughout, until, until_queued
 from tests.support.actors import Holder, Task, visit
@@ -198,6 +199,5 @@ def test_a_clients_seed_name_outlives_the_addresses_of_its_nodes(fleet, connect,
             pytest.skip("this redis-py forgets the name")
         with client, connect(client) as locks:
             assert visit(locks).fence
-            assert name.address in [
-                s.address for s in locks._manager().store._servers._discovery._seeds
-            ]
+            seeds = locks._manager().store._servers._discovery._seeds
+            assert name.address in [seed.address for seed in seeds]

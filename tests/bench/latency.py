@@ -1,0 +1,56 @@
+"""userlock beside its closest peers, on a network that takes time."""
+
+import statistics
+from contextlib import contextmanager
+from functools import partial
+
+from tests.support.actors import Program
+from tests.support.manual import ROOT
+
+from .chart import rounded
+from .workloads import hand_over, interleaved, process
+
+ROUNDS = 3
+CALLERS = {"1 thread": 1, "8 threads": 8, "64 threads": 64, "200 greenlets": 200}
+
+
+@contextmanager
+def delayed(server, milliseconds):
+    """Gives a URL on which each round trip takes so much longer."""
+    proxy = Program("tests.bench.delay", server.port, milliseconds / 1000, folder=ROOT)
+    try:
+        yield f"redis://127.0.0.1:{proxy.hear()}/0"
+    finally:
+        proxy.kill()
+
+
+def median_and_p99(url, count, seconds, contender):
+    with process("callers", contender, url, count, seconds, patched=count == 200) as callers:
+        times = [each * 1000 for each in callers.hear()]
+    return statistics.median(times), statistics.quantiles(times, n=100, method="inclusive")[98]
+
+
+def beside(ours, theirs):
+    ours, theirs = statistics.median(ours), statistics.median(theirs)
+    return f"{rounded(ours)} | {rounded(theirs)} ({ours / theirs:.2f}\u00d7)"
+
+
+def holds_at_latency(server):
+    yield "| Delay | Callers | Median: userlock | redis-py | p99: userlock | redis-py |"
+    yield "|---" * 6 + "|"
+    for milliseconds in (1, 5, 50):
+        with delayed(server, milliseconds) as url:
+            for name, count in CALLERS.items():
+                measure = partial(median_and_p99, url, count, 2 if milliseconds == 50 else 1.5)
+                samples = interleaved(["userlock", "redis-py"], ROUNDS, measure).values()
+                medians, tails = zip(*[zip(*each, strict=True) for each in samples], strict=True)
+                yield f"| {milliseconds} ms | {name} | {beside(*medians)} | {beside(*tails)} |"
+
+
+def double_tap_at_latency(server):
+    yield "| Delay | Double tap: userlock | python-redis-lock |\n|---|---|---|"
+    for milliseconds in (1, 5, 50):
+        with delayed(server, milliseconds) as url:
+            measure = partial(hand_over, url=url, delay=milliseconds / 1000)
+            samples = interleaved(["userlock", "python-redis-lock"], ROUNDS, measure)
+            yield f"| {milliseconds} ms | {beside(*samples.values())} |"
