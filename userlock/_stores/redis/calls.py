@@ -99,7 +99,6 @@ class AcquireCall(Call):
             is_queued,
             recheck=recheck,
             held_elsewhere=holder != b"here",
-            will_wake=False,
             queue_full=outcome == b"full",
             holders=[FOREIGN] if holder == b"foreign" else _contenders(*described),
             server=server,

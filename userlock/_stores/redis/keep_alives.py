@@ -2,11 +2,11 @@
 
 If each waiter asked for itself, a few thousand of them would leave the process no time to serve
 any. This thread decides nothing: when there is anything to decide, it wakes a waiter, who asks.
+It also finds a reservation whose wake-up went unheard, so it polls while there is no subscription.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import inf
 
 from ..._runtime.clock import now
@@ -35,22 +35,36 @@ class Kept:
     kept_at: float
     held_elsewhere: bool
     place: Place | None = None  # once a keep-alive has replaced the one in that answer
+    is_asking: bool = False  # the waiter has taken over again
 
 
 class KeepAlives:
     def __init__(self, exchange: Callable[[Sequence[Call]], None], timeout: float) -> None:
         self.places: dict[str, Kept] = {}  # by token, in the order of arrival
-        self._waiters = waiters.get()
-        self._senders = PerServer(partial(_Sender, self.places, exchange, timeout))
+        self.exchange = exchange
+        self.waiters = waiters.get()
+        self._subscribed_at = inf
+        self._senders = PerServer(lambda: _Sender(self, timeout))
 
     def keep(self, request: Request, queued: Busy) -> Busy:
         """Returns the answer, with a `recheck` that leaves the keep-alives to the background."""
-        if (waiter := self._waiters.get(request.token)) is None or queued.place is None:
+        if (waiter := self.waiters.get(request.token)) is None or queued.place is None:
             return queued
         kept = Kept(request, waiter, queued.server, queued.place.kept_at, queued.held_elsewhere)
         self.places[request.token] = kept
         self._senders[queued.server].watch(kept)
         return queued if _is_soon(queued.recheck) else queued._replace(recheck=inf)
+
+    def note_subscription(self, is_subscribed: bool) -> None:
+        self._subscribed_at = now() if is_subscribed else inf
+        for sender in self._senders.copy().values():
+            sender.look_again()
+
+    def next_after(self, kept_at: float) -> float:
+        """When the next keep-alive is due. That is soon if a wake-up may have been missed."""
+        if kept_at > self._subscribed_at:
+            return kept_at + interval()
+        return min(kept_at + base.POLL, self._subscribed_at)
 
     def close(self) -> None:
         self._senders.close()
@@ -59,13 +73,9 @@ class KeepAlives:
 class _Sender:
     """For the places on one server."""
 
-    def __init__(
-        self, places: dict[str, Kept], exchange: Callable[[Sequence[Call]], None], timeout: float
-    ) -> None:
-        self._places = places
-        self._exchange = exchange
+    def __init__(self, keep_alives: KeepAlives, timeout: float) -> None:
+        self._all = keep_alives
         self._timeout = timeout
-        self._waiters = waiters.get()
         self._server = ""
         self._not_before = 0.0
         self._closed = False
@@ -74,25 +84,33 @@ class _Sender:
     def watch(self, kept: Kept) -> None:
         self._server = kept.server
         if not self._closed:
-            self._worker.wake_by(kept.kept_at + interval())
+            self._worker.wake_by(max(self._all.next_after(kept.kept_at), self._not_before))
+
+    def look_again(self) -> None:
+        if self._all.places and not self._closed:
+            self._worker.wake()
 
     def close(self) -> None:
         self._closed = True
         self._worker.stop(patience=3 * self._timeout)
 
     def _step(self) -> float | None:
+        if now() < self._not_before and not self._closed:
+            return self._not_before
         places = []
-        for token, kept in self._places.copy().items():
-            if token not in self._waiters:
-                self._places.pop(token, None)
-            elif kept.server == self._server:
+        for token, kept in self._all.places.copy().items():
+            if token not in self._all.waiters:
+                self._all.places.pop(token, None)
+            elif kept.server == self._server and not kept.is_asking:
                 places.append(kept)
         if self._closed or not places:
             return None
-        due = max(min([kept.kept_at for kept in places]) + interval(), self._not_before)
-        if now() >= due:  # all go together, to share the round trip
-            self._not_before = now() + interval() / 2
+        due = self._all.next_after(min([kept.kept_at for kept in places]))
+        if (started := now()) >= due:  # all go together, to share the round trip
             self._send(places)
+            # However many places there are, polling must leave the process time to serve them.
+            pause = max(base.POLL, len(places) / 10_000)
+            self._not_before = started + min(pause, interval())
         return due
 
     def _send(self, places: list[Kept]) -> None:
@@ -106,19 +124,19 @@ class _Sender:
         ]
         calls = [KeepAliveCall([kept.request for kept in batch]) for batch in batches]
         if calls:
-            self._exchange(calls)
+            self._all.exchange(calls)
         for call, batch in zip(calls, batches, strict=True):
             self._record(call, batch)
 
     def _record(self, call: KeepAliveCall, batch: list[Kept]) -> None:
         if (result := call.result()) is None or call.server.endpoint != self._server:
             for kept in batch:  # each has an outage policy of its own to ask
-                kept.waiter.wake()
+                _hand_back(kept)
             return
         for number, kept in enumerate(batch):
             kept.held_elsewhere = result.held_elsewhere
             if number in result.gone:  # it has a reservation, or must queue again
-                kept.waiter.wake()
+                _hand_back(kept)
             else:
                 kept.place, kept.kept_at = result.place, result.place.kept_at
         # Nobody announces the expiry of a dead holder. One waiter's acquire hands over for all.
@@ -126,13 +144,17 @@ class _Sender:
             batch[0].waiter.wake()
 
 
+def _hand_back(kept: Kept) -> None:
+    kept.kept_at = now()  # or it would stay due, and hurry all the others' keep-alives
+    kept.waiter.wake()
+
+
 def _can_take_turns(queue: list[Kept]) -> bool:
     """A stalled process lets its places expire, or each would block the user for a reservation."""
-    if False not in [kept.waiter.is_responsive(interval()) for kept in queue]:
+    if False not in [kept.waiter.is_responsive(base.PLACE_TTL) for kept in queue]:
         return True
     for kept in queue:
-        if now() > kept.kept_at + base.PLACE_TTL - interval() / 2:
-            kept.waiter.wake()  # one that can still run keeps its place by itself
+        _hand_back(kept)  # one that can still run keeps its place by itself
     return False
 
 

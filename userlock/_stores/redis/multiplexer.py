@@ -10,8 +10,9 @@ failure. That one is always of a connection that was opened after it came.
 
 import sys
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from itertools import chain
 from os import getpid
 from typing import Any
 
@@ -76,7 +77,7 @@ class Multiplexer:
         self._mutex = native.new_reentrant_lock()
         self._session: Session | None = None
         self._inside: set[object] = set()
-        self._callers: list[_Caller] = []
+        self._callers: OrderedDict[_Caller, None] = OrderedDict()
         self._arrivals: deque[_Caller] = deque()  # whose calls the session has yet to get
         self._will_write = self._closed = False  # the former: somebody is about to take them
 
@@ -87,11 +88,11 @@ class Multiplexer:
             raise Reentered
         try:
             inside.add(me)
-            callers.append(caller)
+            callers[caller] = None
             self._arrivals.append(caller)
             self._write_soon()
             while caller.unfinished:
-                if callers[0] is caller:
+                if self._leader() is caller:
                     self._lead()
                 elif caller.parker is None:
                     caller.parker = self._new_parker()  # and look again, for what it has missed
@@ -124,8 +125,8 @@ class Multiplexer:
         while not has_led and not self._callers and self.connection.process.pid == getpid():
             caller = _Caller(())
             try:
-                self._callers.append(caller)
-                if has_led := self._callers[0] is caller:
+                self._callers[caller] = None
+                if has_led := self._leader() is caller:
                     self._hang_up()
                 self._leave(caller)
             except BaseException:
@@ -177,7 +178,7 @@ class Multiplexer:
         except RedisError as error:
             self._give_up_connection(error)
         else:
-            self._arrivals.extendleft(reversed(self._callers.copy()))
+            self._arrivals.extendleft(reversed([*self._callers]))
             self._session = session
             self._write()
 
@@ -237,7 +238,7 @@ class Multiplexer:
         if isinstance(failure, _Interrupted):
             return
         moment, may_retry = now(), self._should_reconnect()
-        for caller in self._callers.copy():
+        for caller in [*self._callers]:
             caller.failures += 1
             if caller.unfinished and (caller.failures >= ATTEMPTS or not may_retry):
                 for call in caller.calls:
@@ -256,13 +257,13 @@ class Multiplexer:
 
     def _leave(self, caller: _Caller) -> None:
         """Safe to repeat."""
-        try:  # noqa: SIM105  (suppress() would add 2% to a hold)
-            self._callers.remove(caller)
-        except ValueError:
-            pass
-        for leader in self._callers[:1]:
-            if leader.parker is not None:
-                leader.parker.unpark()
+        self._callers.pop(caller, None)
+        if self._callers and (leader := self._leader()) and leader.parker is not None:
+            leader.parker.unpark()
+
+    def _leader(self) -> _Caller | None:
+        # One expression of C calls, so no other thread can change the callers in the middle.
+        return next(chain.from_iterable((self._callers,)), None)
 
     def _abandon(self, caller: _Caller) -> None:
         """No copy of its calls may be sent from now on, as nobody would undo what that did."""

@@ -8,15 +8,16 @@ from typing import Any
 from redis import RedisError, exceptions
 
 from ..._runtime.clock import now
-from .calls import Call
+from .calls import AcquireCall, Call
 from .connection import Connection
 from .faults import TooFewReplicas, is_from_proxy, needs_new_connection
 from .lua import Script
 from .stream import stream_of
 from .wire import pack
 
+# Further acquires for a user wait here, where they are in no other user's way.
 MOST_FOR_ONE_KEY = 16
-"""So many calls for one user are in flight at most, lest a flood stand in every other's way."""
+MOST_WITH_REPEATED_KEYS = 256  # beyond so many in all, a user's second acquire waits too
 
 _ASKING = b"*1\r\n" + pack("ASKING")
 _Promised = list[tuple[Call, Any]]  # calls with their replies, which count once replicas confirm
@@ -45,8 +46,10 @@ class Session:
         in_flight = self._in_flight
         for call in calls:
             count = in_flight.get(call.key, 0)
-            if count >= MOST_FOR_ONE_KEY and len(call.caller.calls) == 1:
-                self._held_back.setdefault(call.key, deque()).append(call)
+            if count and type(call) is AcquireCall and self._is_crowded(call.key):
+                held_back = self._held_back.setdefault(call.key, deque())
+                # A waiter goes first, as it may have a reservation that is running out.
+                (held_back.append if call.is_newcomer else held_back.appendleft)(call)
             else:
                 in_flight[call.key] = count + 1
                 self._send(call)
@@ -88,6 +91,13 @@ class Session:
         if self._promised and not self._is_waiting_for_replicas:
             self._ask_for_replicas()
         return ended
+
+    def _is_crowded(self, key: str) -> bool:
+        return (
+            key in self._held_back  # so that the requests of one process keep their order
+            or self._in_flight[key] >= MOST_FOR_ONE_KEY
+            or len(self._awaited) >= MOST_WITH_REPEATED_KEYS
+        )
 
     def _send(self, call: Call) -> None:
         if call.unanswered:

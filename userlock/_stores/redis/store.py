@@ -20,20 +20,22 @@ class RedisStore:
 
     def __init__(self, servers: Node | Router, client_name: str, timeout: float) -> None:
         self._servers = servers
-        self._subscriber = Subscriber(client_name, servers.is_primary)
         self._keep_alives = KeepAlives(servers.exchange, timeout)
+        self._subscriber = Subscriber(
+            client_name, servers.is_primary, self._keep_alives.note_subscription
+        )
 
     def acquire(self, request: Request, queue: bool, previous: Granted | Busy | None) -> Answer:
+        if kept := previous and self._keep_alives.places.get(request.token):
+            kept.is_asking = True
         call = AcquireCall(request, queue, previous)
         self._servers.exchange([call])
         answer = call.result()
         if isinstance(answer, Busy) and answer.is_queued:
-            answer = answer._replace(will_wake=self._subscriber.expect(call.server))
+            self._subscriber.expect(call.server)
             return self._keep_alives.keep(request, answer)
-        if previous is not None and (kept := self._keep_alives.places.get(request.token)):
-            if isinstance(answer, Failed):
-                return answer._replace(held_elsewhere=kept.held_elsewhere)
-            self._keep_alives.places.pop(request.token, None)
+        if kept and isinstance(answer, Failed):
+            return answer._replace(held_elsewhere=kept.held_elsewhere)
         return answer
 
     def claim(self, request: Request, queued: Busy, offer: Offer) -> Granted | None:
@@ -44,7 +46,10 @@ class RedisStore:
         kept = self._keep_alives.places.get(request.token)
         if kept is not None and kept.place is not None:
             queued = queued._replace(place=kept.place)
-        return send_claim(node.multiplexers.for_caller(), request, queued, offer)
+        granted = send_claim(node.multiplexers.for_caller(), request, queued, offer)
+        if kept is not None and granted is not None:
+            kept.is_asking = True
+        return granted
 
     def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
         calls = [*map(RenewCall, renewals)]

@@ -6,7 +6,6 @@ from redis import RedisError
 
 from ..._runtime.clock import now
 from ..._runtime.worker import LINGER, Worker
-from ..waiters import wake_all
 from .connection import Connection
 from .format import channel_of, deliver_wake_up
 from .server import Server
@@ -21,7 +20,13 @@ HEARTBEAT = 2.0
 class Subscriber:
     """It listens on any primary that has answered a waiter: a cluster passes messages around."""
 
-    def __init__(self, client_name: str, is_primary: Callable[[Server], bool]) -> None:
+    def __init__(
+        self,
+        client_name: str,
+        is_primary: Callable[[Server], bool],
+        on_change: Callable[[bool], None],
+    ) -> None:
+        self._on_change = on_change
         self._subscribe = b"*2\r\n" + pack("SUBSCRIBE", channel_of(client_name))
         self._is_primary = is_primary
         self._answering: Server | None = None
@@ -37,13 +42,12 @@ class Subscriber:
         self._closed = False
         self._subscribed = False
 
-    def expect(self, server: Server) -> bool:
-        """Note that a request waits on `server`, and say whether its wake-up would be heard now."""
+    def expect(self, server: Server) -> None:
+        """Note that a request waits on `server`."""
         self._answering = server
         self._needed_until = now() + LINGER
         if not self._subscribed and not self._closed:
             self._worker.wake()
-        return self._subscribed
 
     def close(self) -> None:
         self._closed = True
@@ -100,6 +104,4 @@ class Subscriber:
     def _set_subscribed(self, subscribed: bool) -> None:
         if subscribed != self._subscribed:
             self._subscribed = subscribed
-            # A waiter may have missed its wake-up, or is sleeping in the hope of one that can no
-            # longer come. Either way it must ask the store again.
-            wake_all()
+            self._on_change(subscribed)
