@@ -38,6 +38,7 @@ class Call:
     resent = False  # the last copy went to that same process
     asking = False  # it follows a cluster's ASK
     lacked_script = False  # it has had a NOSCRIPT
+    is_urgent = False  # its user's hand-over waits for it
     caller: Any = None  # the multiplexer's record of who waits for it
     failed_at = 0.0  # the same for all the calls of a round trip
 
@@ -164,7 +165,7 @@ class ClaimCall(Call):
 
 
 class ReleaseCall(Call):
-    script, words = lua.RELEASE, 9
+    script, words, is_urgent = lua.RELEASE, 9, True
     start = opening(script, words)
 
     def __init__(self, release: Release) -> None:

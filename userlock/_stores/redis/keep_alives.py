@@ -33,9 +33,11 @@ class Kept:
     waiter: Waiter
     server: str
     kept_at: float
+    recheck_at: float  # when a holder may have expired
     held_elsewhere: bool
     place: Place | None = None  # once a keep-alive has replaced the one in that answer
     is_asking: bool = False  # the waiter has taken over again
+    has_offer: bool = False
 
 
 class KeepAlives:
@@ -47,24 +49,25 @@ class KeepAlives:
         self._senders = PerServer(lambda: _Sender(self, timeout))
 
     def keep(self, request: Request, queued: Busy) -> Busy:
-        """Returns the answer, with a `recheck` that leaves the keep-alives to the background."""
+        """Returns the answer, with a `recheck` that leaves the looking to the background."""
         if (waiter := self.waiters.get(request.token)) is None or queued.place is None:
             return queued
-        kept = Kept(request, waiter, queued.server, queued.place.kept_at, queued.held_elsewhere)
+        kept_at, recheck_at = queued.place.kept_at, now() + queued.recheck
+        kept = Kept(request, waiter, queued.server, kept_at, recheck_at, queued.held_elsewhere)
         self.places[request.token] = kept
         self._senders[queued.server].watch(kept)
-        return queued if _is_soon(queued.recheck) else queued._replace(recheck=inf)
+        return queued._replace(recheck=inf)
 
     def note_subscription(self, is_subscribed: bool) -> None:
         self._subscribed_at = now() if is_subscribed else inf
         for sender in self._senders.copy().values():
             sender.look_again()
 
-    def next_after(self, kept_at: float) -> float:
+    def due(self, kept: Kept) -> float:
         """When the next keep-alive is due. That is soon if a wake-up may have been missed."""
-        if kept_at > self._subscribed_at:
-            return kept_at + interval()
-        return min(kept_at + base.POLL, self._subscribed_at)
+        if kept.kept_at > self._subscribed_at:
+            return min(kept.kept_at + interval(), kept.recheck_at)
+        return min(kept.kept_at + base.POLL, self._subscribed_at)
 
     def close(self) -> None:
         self._senders.close()
@@ -84,7 +87,7 @@ class _Sender:
     def watch(self, kept: Kept) -> None:
         self._server = kept.server
         if not self._closed:
-            self._worker.wake_by(max(self._all.next_after(kept.kept_at), self._not_before))
+            self._worker.wake_by(max(self._all.due(kept), self._not_before))
 
     def look_again(self) -> None:
         if self._all.places and not self._closed:
@@ -105,7 +108,7 @@ class _Sender:
                 places.append(kept)
         if self._closed or not places:
             return None
-        due = self._all.next_after(min([kept.kept_at for kept in places]))
+        due = min(map(self._all.due, places))
         if (started := now()) >= due:  # all go together, to share the round trip
             self._send(places)
             # However many places there are, polling must leave the process time to serve them.
@@ -133,19 +136,21 @@ class _Sender:
             for kept in batch:  # each has an outage policy of its own to ask
                 _hand_back(kept)
             return
+        recheck_at = now() + (result.blocked_for or inf)
         for number, kept in enumerate(batch):
             kept.held_elsewhere = result.held_elsewhere
             if number in result.gone:  # it has a reservation, or must queue again
                 _hand_back(kept)
             else:
                 kept.place, kept.kept_at = result.place, result.place.kept_at
+                kept.recheck_at = recheck_at
         # Nobody announces the expiry of a dead holder. One waiter's acquire hands over for all.
-        if _is_soon(result.blocked_for):
+        if not result.blocked_for:
             batch[0].waiter.wake()
 
 
 def _hand_back(kept: Kept) -> None:
-    kept.kept_at = now()  # or it would stay due, and hurry all the others' keep-alives
+    kept.kept_at, kept.recheck_at = now(), inf  # or it would stay due, and hurry all the others
     kept.waiter.wake()
 
 
@@ -156,8 +161,3 @@ def _can_take_turns(queue: list[Kept]) -> bool:
     for kept in queue:
         _hand_back(kept)  # one that can still run keeps its place by itself
     return False
-
-
-def _is_soon(seconds: float) -> bool:
-    """Whether the next keep-alive could come too late for something so many seconds away."""
-    return seconds < interval() * 1.05

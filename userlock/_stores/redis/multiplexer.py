@@ -203,14 +203,13 @@ class Multiplexer:
                 caller = self._arrivals.popleft()
                 if caller.unfinished and caller.session is not session:
                     self._admit(caller, session)
-            if unattended is not None:
-                session.add_unattended(unattended)
+            has_added = unattended is None or session.add_unattended(unattended)
             if session.failure is None:
                 session.write()
         except RedisError as error:
             session.failure = error
         session.is_in_use = False
-        return session.failure is None
+        return session.failure is None and has_added
 
     def _admit(self, caller: _Caller, session: Session) -> None:
         calls = caller.calls

@@ -8,16 +8,16 @@ from typing import Any
 from redis import RedisError, exceptions
 
 from ..._runtime.clock import now
-from .calls import AcquireCall, Call
+from .calls import Call
 from .connection import Connection
 from .faults import TooFewReplicas, is_from_proxy, needs_new_connection
 from .lua import Script
 from .stream import stream_of
 from .wire import pack
 
-# Further acquires for a user wait here, where they are in no other user's way.
+# Further calls for a user wait here, where they are in no other user's way.
 MOST_FOR_ONE_KEY = 16
-MOST_WITH_REPEATED_KEYS = 256  # beyond so many in all, a user's second acquire waits too
+MOST_WITH_REPEATED_KEYS = 256  # beyond so many in all, a user's second call waits too
 
 _ASKING = b"*1\r\n" + pack("ASKING")
 _Promised = list[tuple[Call, Any]]  # calls with their replies, which count once replicas confirm
@@ -42,24 +42,26 @@ class Session:
         self._loaders: dict[Script, Call] = {}  # the last call that carried each script's source
 
     def add(self, calls: Iterable[Call]) -> None:
-        """Have these go with the next write."""
+        """Have these go with the next write, or when their user has room."""
         in_flight = self._in_flight
         for call in calls:
             count = in_flight.get(call.key, 0)
-            if count and type(call) is AcquireCall and self._is_crowded(call.key):
+            if count and self._is_crowded(call.key):
                 held_back = self._held_back.setdefault(call.key, deque())
-                # A waiter goes first, as it may have a reservation that is running out.
-                (held_back.append if call.is_newcomer else held_back.appendleft)(call)
+                (held_back.appendleft if call.is_urgent else held_back.append)(call)
             else:
                 in_flight[call.key] = count + 1
                 self._send(call)
 
-    def add_unattended(self, call: Call) -> None:
-        """For a call whose reply may be read too late to answer a NOSCRIPT."""
-        if call.script not in self._loaders:
+    def add_unattended(self, call: Call) -> bool:
+        """For a call that nobody waits for. False if it could not go at once."""
+        if self._in_flight.get(call.key, 0) >= MOST_FOR_ONE_KEY:
+            return False
+        if call.script not in self._loaders:  # a NOSCRIPT might be read too late
             self._load_with(call)
         self._in_flight[call.key] = self._in_flight.get(call.key, 0) + 1
         self._send(call)
+        return True
 
     def write(self) -> None:
         if commands := self._commands:

@@ -26,9 +26,9 @@ class RedisStore:
         )
 
     def acquire(self, request: Request, queue: bool, previous: Granted | Busy | None) -> Answer:
-        if kept := previous and self._keep_alives.places.get(request.token):
-            kept.is_asking = True
         call = AcquireCall(request, queue, previous)
+        if kept := previous and self._keep_alives.places.get(request.token):
+            kept.is_asking, call.is_urgent = True, kept.has_offer
         self._servers.exchange([call])
         answer = call.result()
         if isinstance(answer, Busy) and answer.is_queued:
@@ -39,17 +39,14 @@ class RedisStore:
         return answer
 
     def claim(self, request: Request, queued: Busy, offer: Offer) -> Granted | None:
+        if kept := self._keep_alives.places.get(request.token):
+            kept.is_asking = kept.has_offer = True
+            queued = queued._replace(place=kept.place) if kept.place else queued
         node = self._servers.node_for(request.key)
         # The offer is void if its primary has been replaced, and no replica has confirmed it.
         if node is None or node.server.endpoint != queued.server or node.server.replicas:
             return None
-        kept = self._keep_alives.places.get(request.token)
-        if kept is not None and kept.place is not None:
-            queued = queued._replace(place=kept.place)
-        granted = send_claim(node.multiplexers.for_caller(), request, queued, offer)
-        if kept is not None and granted is not None:
-            kept.is_asking = True
-        return granted
+        return send_claim(node.multiplexers.for_caller(), request, queued, offer)
 
     def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
         calls = [*map(RenewCall, renewals)]

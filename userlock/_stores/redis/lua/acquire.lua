@@ -7,7 +7,8 @@ local max_waiters = ARGV[4]
 local ticket = ARGV[5]       -- 0: it has not queued before
 -- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until a holder expires, the
 -- time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all are of the caller's
--- client). A caller that joins or leaves the queue also gets the holders, to say who was in the way.
+-- client). To say who was in the way, a caller that joins or leaves the queue also gets the
+-- holders. If they are more than 16, it gets one of each scope.
 
 --[[ clock.lua ]]
 
@@ -102,5 +103,8 @@ for _, holder in ipairs(holders) do
   if string.sub(holder.entry, 1, #client) ~= client then where = 'elsewhere' end
   first_expiry = math.min(first_expiry, holder.expires)
 end
-return {outcome, digits(ticket), where, first_expiry - now + 1, now_us,
-  (outcome ~= 'queued' or ARGV[5] == '0') and described(holders) or nil}
+local reply = {outcome, digits(ticket), where, first_expiry - now + 1, now_us}
+if outcome ~= 'queued' or ARGV[5] == '0' then
+  reply[6] = described(#holders > 16 and one_of_each_scope(holders) or holders)
+end
+return reply

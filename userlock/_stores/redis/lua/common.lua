@@ -28,13 +28,13 @@ local function read_holders()
 
   local holders, position = {}, #HEADER + 1
   while position <= #value do
-    local _, last, state, expires, since, fence, entry =
-      string.find(value, '^(%l+) (%d+) (%d+) (%d+) (%S+ [xs]%S* {[^\n]*})\n', position)
+    local _, last, state, expires, since, fence, entry, scope =
+      string.find(value, '^(%l+) (%d+) (%d+) (%d+) (%S+ ([xs]%S*) {[^\n]*})\n', position)
     if not last then return nil end
     expires, position = tonumber(expires), last + 1
     if expires >= now then
-      holders[#holders + 1] =
-        {state = state, expires = expires, since = since, fence = fence, entry = entry}
+      holders[#holders + 1] = {state = state, expires = expires, since = since, fence = fence,
+        entry = entry, scope = scope}
     end
   end
   return holders
@@ -100,12 +100,17 @@ local function described(holders)
   return all
 end
 
+local function scope_of(entry)
+  return string.match(entry, '^%S+ (%S+)')
+end
+
 local function new_reservation(expires, entry)
   -- The last may be of the same microsecond. If the clock was set back, it is remembered until
   -- the clock has caught up.
   local fence = digits(math.max(now_us, (tonumber(redis.call('GET', last_fence)) or 0) + 1))
   set_until(last_fence, fence, fence / 1000 + FENCE_MEMORY_MS)
-  return {state = 'reserved', expires = expires, since = digits(now), fence = fence, entry = entry}
+  return {state = 'reserved', expires = expires, since = digits(now), fence = fence, entry = entry,
+    scope = scope_of(entry)}
 end
 
 -- Out of memory, Redis lets a script go on if its first write can only free memory. Whatever
@@ -119,9 +124,9 @@ end
 -- No resource is named WHOLE (the whole user) or ANY (any part): names are percent-escaped.
 local WHOLE, ANY = '*', '?'
 
--- Adds an entry's scope to `taken`, and says whether it conflicts with what was there.
-local function take(taken, entry)
-  local mode, names = string.match(entry, '^%S+ (%a)(%S*)')
+-- Adds a scope to `taken`, and says whether it conflicts with what was there.
+local function take(taken, scope)
+  local mode, names = string.sub(scope, 1, 1), string.sub(scope, 2)
   local function clashes(name) return taken[name] == 'x' or taken[name] == 's' and mode == 'x' end
   local function mark(name) if taken[name] ~= 'x' then taken[name] = mode end end
 
@@ -135,13 +140,22 @@ local function take(taken, entry)
   return conflict
 end
 
+-- The first holder of each scope. Many holders usually have the same.
+local function one_of_each_scope(holders)
+  local found, seen = {}, {}
+  for _, holder in ipairs(holders) do
+    if not seen[holder.scope] then found[#found + 1], seen[holder.scope] = holder, true end
+  end
+  return found
+end
+
 -- Reserves the lock for each waiter that conflicts with no holder and no earlier waiter, and
 -- says whether there was one. A reservation ends when the place would have, so dead waiters
 -- expire together and not one after another.
 local function reserve_for_waiters(holders, asking)
   local taken, count, rank = {}, #holders, 0
   if count >= MAX_HOLDERS then return false end
-  for _, holder in ipairs(holders) do take(taken, holder.entry) end
+  for _, holder in ipairs(one_of_each_scope(holders)) do take(taken, holder.scope) end
 
   while taken[WHOLE] ~= 'x' and #holders < MAX_HOLDERS do
     local entry = redis.call('ZRANGE', queue, digits(rank), digits(rank))[1]
@@ -149,7 +163,7 @@ local function reserve_for_waiters(holders, asking)
     local expires = tonumber(redis.call('ZSCORE', alive, entry))
     if not expires or expires < now then
       leave_queue(entry)  -- if it lives after all, it rejoins with its ticket
-    elseif take(taken, entry) then
+    elseif take(taken, scope_of(entry)) then
       rank = rank + 1
     else
       leave_queue(entry)

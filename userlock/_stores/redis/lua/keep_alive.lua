@@ -18,10 +18,12 @@ end
 redis.call('PEXPIRE', alive, place_ms)
 
 local value = redis.pcall('GET', key)
-if type(value) ~= 'string' then return reply end
-local own = string.match(ARGV[2], '^%x+%-')
-for expires, client, scope in string.gmatch(value, '\n%l+ (%d+) %d+ %d+ (%x+%-)%x+ (%S+)') do
-  if scope == 'x' then reply[2] = math.max(reply[2], expires - now) end
+local lines = type(value) == 'string' and value or ''
+local own, count = string.match(ARGV[2], '^%x+%-'), 0
+for expires, client, scope in string.gmatch(lines, '\n%l+ (%d+) %d+ %d+ (%x+%-)%x+ (%S+)') do
+  if scope == 'x' then reply[2] = math.max(reply[2], expires - now + 1) end
   if client ~= own then reply[3] = 1 end
+  count = count + 1
 end
+if value and count == 0 then reply[3] = 1 end  -- the key is another service's
 return reply
