@@ -260,7 +260,8 @@ def test_a_grant_that_aged_on_its_way_is_asked_for_again(locks, monkeypatch, del
     assert [type(answer) for answer in asked] == [base.Granted] * 2
 
 
-def test_tenacity_decides_when_to_stop(locks, monkeypatch):
+def test_tenacity_decides_when_to_stop(url, connect, monkeypatch):
+    locks = connect(url, retry_wait=wait_fixed(0.01))
     monkeypatch.setattr(retrying.StopAtDeadline, "__call__", lambda _, s: s.attempt_number == 2)
     with Holder(locks), pytest.raises(LockTimeout):
         Task(visit, locks, wait=100).result()

@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from tests.support import USER, until, until_queued
+from tests.support import USER, certificate_in, until, until_queued
 from tests.support.actors import Holder, visit
+from tests.support.server import free_port
 from userlock._stores.base import PLACE_TTL
 
 
@@ -129,3 +130,17 @@ def test_a_signal_handler_that_raises_never_jams_the_process(run, server):
     program = run("signal_storm", server.url, patched=False)
     assert program.hear() > 100
     program.finish()
+
+
+def test_greenlets_without_the_patch_and_a_host_name(run, server):
+    program = run("patch_late", f"redis://localhost:{server.port}", False, False, patched=False)
+    assert program.hear() == 30
+
+
+def test_eventlet_over_tls(run, start_server, tmp_path):
+    pytest.importorskip("eventlet")
+    certificate, port = certificate_in(tmp_path), free_port()
+    files = ["--tls-cert-file", certificate, "--tls-key-file", certificate]
+    start_server("--tls-port", port, "--tls-auth-clients", "no", *files)
+    url = f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}"
+    assert run("under_eventlet", url, "patch, import", patched=False).hear() == 10

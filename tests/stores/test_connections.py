@@ -1,7 +1,8 @@
 """A connection that fails says nothing about the server, and no caller waits for another."""
 
 import socket
-from contextlib import closing
+import time
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import given, settings
@@ -208,21 +209,54 @@ def test_a_silent_name_server_is_an_outage_only_for_an_unknown_name(
     assert name_server == []
 
 
+def test_a_slow_lookup_after_a_failover_is_waited_for(start_server, connect, name_server):
+    old = start_server()
+    new = start_server("--bind", "127.0.0.2", "--port", old.port)
+    locks = connect(f"redis://{NAME}:{old.port}", redis_timeout=2, on_unavailable=OPEN)
+    sleep = native.unpatched(time, "sleep")
+    name_server += [lambda: ["127.0.0.1"], lambda: sleep(0.7) or ["127.0.0.2"]]
+    visit(locks)
+    old.client.replicaof("127.0.0.1", new.port)
+    assert visit(locks).fence
+
+
+def test_silent_addresses_leave_time_for_the_next(server, connect, name_server):
+    with ExitStack() as stack:
+        for host in ("127.0.0.2", "127.0.0.3"):  # Linux ignores a connection beyond the backlog
+            listener = stack.enter_context(socket.create_server((host, server.port), backlog=0))
+            stack.enter_context(socket.create_connection(listener.getsockname()))
+        name_server.append(lambda: ["127.0.0.2", "127.0.0.3", "127.0.0.1"])
+        assert visit(connect(f"redis://{NAME}:{server.port}"), wait=0).fence
+
+
+def test_a_waiters_policy_is_asked_as_soon_as_its_keep_alive_has_failed(proxy, connect):
+    locks = connect(proxy.url, redis_timeout=0.3, lease=600, wait=60)
+    with Holder(locks):
+        waiter = Task(visit, locks)
+        kept = locks._manager().store._keep_alives.places
+        until(lambda: [each for each in kept.copy().values() if each.place])
+        session, proxy.partitioned = multiplexer_of(locks)._session, True
+        with pytest.raises(LockUnavailable):
+            waiter.result()
+        assert multiplexer_of(locks)._session is session  # it did not ask for itself
+        proxy.partitioned = False
+
+
 def test_each_address_of_a_name_is_tried(server, connect, name_server):
     name_server.append(lambda: ["127.0.0.2", "127.0.0.1"])
     assert visit(connect(f"redis://{NAME}:{server.port}"), wait=0).fence
 
 
-def test_a_flood_for_one_user_puts_sixteen_calls_at_most_ahead_of_another(proxy, server, connect):
-    locks = connect(proxy.url, redis_timeout=30, max_waiters=100)
+def test_a_flood_for_one_user_puts_few_calls_ahead_of_another(proxy, server, connect):
+    locks = connect(proxy.url, redis_timeout=30, max_waiters=200, wait=60)
     visit(locks)
     calls = server.calls("evalsha")
     proxy.drop_reply(hang_up=False)
-    flood = [Task(visit, locks, shared=True) for _ in range(50)]
-    until(lambda: len(waiters.get()) == 50)
+    flood = [Task(visit, locks, shared=True) for _ in range(150)]
+    until(lambda: len(waiters.get()) == 150)
     bystander = Task(visit, locks, OTHER)
     until(lambda: server.client.exists(locks.key(OTHER)))
-    assert server.calls("evalsha") == calls + 16 + 1
+    assert server.calls("evalsha") - calls - 1 == multiplexer_of(locks)._session._most_for_one_key
     proxy.cut_connections()
     assert all(not each.result().lost for each in [bystander, *flood])
 

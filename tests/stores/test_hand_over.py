@@ -38,7 +38,7 @@ def until_asleep(locks, server):
     def is_quiet():
         calls = server.calls("evalsha")
         time.sleep(0.05)
-        return server.calls("evalsha") == calls and place_of_waiter()
+        return server.calls("evalsha") == calls and place_of_waiter(locks)
 
     until(is_quiet)
 
@@ -48,8 +48,9 @@ def only_waiter():
     return waiter
 
 
-def place_of_waiter():
-    return getattr(only_waiter()._last, "place", None)
+def place_of_waiter(locks):
+    kept = locks._manager().store._keep_alives.places.get(only_waiter().request.token)
+    return kept and (kept.place or only_waiter()._last.place)
 
 
 @pytest.mark.parametrize("same_process", [False, True])
@@ -127,10 +128,10 @@ def test_a_wake_up_for_an_earlier_reservation_lets_nobody_in(
     with held_by_other(elsewhere, USER):
         waiter = Holder(locks)
         until_asleep(locks, server)
-        (token,), place = waiters.get(), place_of_waiter()
+        (token,), place = waiters.get(), place_of_waiter(locks)
         late = f"{token} {place[1] + fence_shift} {place[1] // 1000 + 600_000 + end_shift}"
         server.client.publish(channel_of(token.partition("-")[0]), late)
-        until(lambda: waiter.lease or place_of_waiter() != place)
+        until(lambda: waiter.lease or place_of_waiter(locks) != place)
         assert waiter.lease is None
     waiter.entered().leave()
 
@@ -140,9 +141,10 @@ def test_with_less_than_a_second_left_it_asks_first(server, connect, elsewhere, 
     with held_by_other(elsewhere, USER):
         waiter = Task(visit, locks)
         until_asleep(locks, server)
-        kept_at, server_us = place_of_waiter()
+        kept_at, server_us = place_of_waiter(locks)
         earlier = base.Place(kept_at - (600 - base.margin(600) - 0.9), server_us)
-        only_waiter()._last = only_waiter()._last._replace(place=earlier)
+        (kept,) = locks._manager().store._keep_alives.places.values()
+        kept.place = earlier
         queued = server.calls("zrangebyscore")
     assert waiter.result().fence
     assert server.calls("zrangebyscore") == queued + 1

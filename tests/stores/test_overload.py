@@ -63,22 +63,16 @@ def test_a_sleeping_waiter_notices_that_the_key_was_deleted(server, connect):
         assert waiter.result().fence
 
 
-def test_a_process_that_cannot_take_its_turns_loses_its_places(server, connect):
-    stalled, go_on = [], []
-
-    def pace(_):
-        stalled.append(True)
-        until(lambda: go_on)
-        return 600
-
-    locks = connect(server.url, lease=600, wait=60)
-    slow = as_another_process(connect(server.url, wait=60, retry_wait=pace))
+def test_a_process_whose_hub_is_blocked_loses_its_places(server, connect, run):
+    locks = connect(server.url, lease=600)
     with Holder(locks):
-        queue = [Task(visit, slow) for _ in range(20)]
-        until(lambda: len(stalled) == 20)
-    assert visit(locks, wait=15).fence  # one reservation after another would take 30 s
-    go_on.append(True)
-    assert all(each.result().fence for each in queue)
+        program = run("blocked_hub", server.url, 30, patched=True)
+        until_queued(locks, 30)
+        program.tell()
+        assert program.hear() == "blocked"
+    assert visit(locks, wait=20).fence  # one reservation after another would take 30 s or more
+    program.tell()
+    assert program.hear() == 30
 
 
 def test_a_sleeping_waiter_does_not_fail_open_beside_a_holder_that_came_since(

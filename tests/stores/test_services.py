@@ -7,7 +7,7 @@ import pytest
 import redis
 from redis.sentinel import SentinelManagedConnection
 
-from tests.support import USER, is_free, until
+from tests.support import KEY, OTHER, USER, is_free, until
 from tests.support.actors import visit
 from tests.support.checks import assert_never_fails_open, assert_works
 from tests.support.fleets import SERVICE
@@ -47,6 +47,18 @@ def test_a_proxys_own_errors_are_outages_and_leave_the_call_in_doubt(proxy, serv
     with pytest.raises(LockUnavailable, match=error.decode().removeprefix("ERR ")):
         visit(connect(proxy.url, lease=600))
     until(lambda: is_free(connect(server.url)))
+
+
+def test_one_dead_server_behind_a_proxy_is_no_outage_for_other_keys(proxy, server, connect):
+    server.client.set(f"{{{KEY}}}:fence", 4 * 10**15, px=60_000)  # marks this user's replies
+    proxy.rewrite_reply = lambda reply: re.sub(rb":4\d{15}", b"-no upstream host", reply)
+    locks = connect(proxy.url, on_unavailable=OPEN)
+    for _ in range(8):
+        until(lambda: is_free(locks))
+        assert visit(locks).degraded
+    assert locks._manager().store._servers.breaker.failures == 0
+    assert visit(locks, OTHER).fence
+    assert proxy.connections == 2  # the callers', and that of the releases in the background
 
 
 def test_a_sentinel_that_gives_no_epoch(shared_sentinel, connect):

@@ -11,6 +11,7 @@ from tenacity.wait import wait_base
 from .._contender import Contender
 from .._errors import LockUsageError
 from .._runtime.clock import now
+from .._stores import base
 from .._stores.base import KEEP_ALIVE, POLL, StoreError
 
 RetryWait: TypeAlias = Callable[[RetryCallState], float]
@@ -54,16 +55,23 @@ class WaitForWakeUp(wait_base):
         return inf if blocked.will_wake else self._polling(retry_state)
 
 
-class WaitAtMost(wait_base):
-    """Shortens another strategy's wait, so that it costs no place and ends at the deadline."""
+_DEFAULT_PACE = WaitForWakeUp()
 
-    def __init__(self, pace: RetryWait, deadline: float) -> None:
-        self._pace = pace
+
+class WaitAtMost(wait_base):
+    """Shortens a strategy's wait, so that it costs no place and ends at the deadline.
+
+    A strategy of the user's own is asked at least twice a second, also if no try is needed.
+    """
+
+    def __init__(self, pace: RetryWait | None, deadline: float) -> None:
+        self._pace = _DEFAULT_PACE if pace is None else pace
+        self._longest = inf if pace is None else base.KEEP_ALIVE
         self._deadline = deadline
 
     def __call__(self, retry_state: RetryCallState) -> float:
         pace, recheck = self._pace(retry_state), _result_of(retry_state).recheck
-        return max(SHORTEST_SLEEP, min(pace, recheck, self._deadline - now()))
+        return max(SHORTEST_SLEEP, min(pace, recheck, self._longest, self._deadline - now()))
 
 
 def retry(
@@ -78,7 +86,7 @@ def retry(
     retrying = Retrying(
         retry=retry_always,
         stop=StopAtDeadline(deadline),
-        wait=WaitAtMost(WaitForWakeUp() if pace is None else pace, deadline),
+        wait=WaitAtMost(pace, deadline),
         sleep=sleep,
         retry_error_callback=_result_of,
     )

@@ -1,7 +1,7 @@
 """A caller's wait for work that one of our threads does for it."""
 
 from .._errors import LockUsageError
-from .parker import parker_for_caller
+from .parker import Parker, parker_for_caller
 from .process import this_process
 
 FORK_CHECK_INTERVAL = 0.25
@@ -12,8 +12,8 @@ class Completion:
 
     __slots__ = ("_process", "is_done", "parker")
 
-    def __init__(self) -> None:
-        self.parker = parker_for_caller()
+    def __init__(self, parker: Parker | None = None) -> None:
+        self.parker = parker or parker_for_caller()
         self.is_done = False
         self._process = this_process()
 

@@ -52,3 +52,22 @@ def not_reentrant(method: F) -> F:
                 pass
 
     return cast(F, locked)
+
+
+def skipped_if_stuck(method: F) -> F:
+    """As `synchronized`, for a caller that has another mutex. After 0.1 s it returns None.
+
+    A signal handler or finalizer may have interrupted this mutex's owner, and wait for that one.
+    """
+
+    @wraps(method)
+    def locked(self: Any) -> object:
+        try:
+            return method(self) if self._mutex.acquire(timeout=0.1) else None
+        finally:
+            try:  # noqa: SIM105
+                self._mutex.release()
+            except RuntimeError:
+                pass
+
+    return cast(F, locked)

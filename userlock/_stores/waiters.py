@@ -10,6 +10,7 @@ class Waiter:
     """Any thread may wake it. Only the request's own sleeps, and takes the offer."""
 
     request: Request
+    is_asleep = False
     _offer: Offer | None = None
     _parker: Parker | None = None  # made on demand, as most requests never sleep
     _woken_at: float | None = None  # unless it has run since
@@ -26,8 +27,9 @@ class Waiter:
             self._parker = parker_for_caller()
             if self._woken_at:
                 self._parker.unpark()
+        self.is_asleep = True
         self._parker.park(seconds)
-        self._woken_at = None
+        self.is_asleep, self._woken_at = False, None
 
     def is_responsive(self, patience: float) -> bool:
         """False if it was woken so long ago and has not run, as in a hub that is blocked."""

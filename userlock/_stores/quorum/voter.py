@@ -193,7 +193,8 @@ class Voter:
             ballot.is_granted = ballot.in_doubt = False
             return
         if isinstance(call, RenewCall):
-            ballot.is_granted = ballot.is_granted and answer is not False
+            if answer is False and call.fence == ballot.fence:  # or it has been retaken since
+                ballot.is_granted = False
             return
         ballot.in_doubt = ballot.in_doubt or call.unanswered > 0
         if isinstance(answer, Granted):

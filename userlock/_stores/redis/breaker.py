@@ -1,15 +1,16 @@
 """One server's circuit breaker: during an outage, new callers hear of it at once."""
 
 from collections.abc import Sequence
+from logging import WARNING
 
 from redis import RedisError
 
-from ..._log import log
+from ..._log import log, log_sparingly
 from ..._runtime.clock import now
 from ..._runtime.worker import Worker
 from ..base import OnBreaker
 from .calls import AcquireCall, Call, ProbeCall
-from .faults import TooFewReplicas, fault_from, is_outage
+from .faults import TooFewReplicas, fault_from, is_from_proxy, is_outage
 from .multiplexer import Multiplexer
 from .server import Server
 
@@ -68,7 +69,11 @@ class Breaker:
         for call in calls:
             if not isinstance(call, AcquireCall):
                 continue
-            if is_outage(call.reply, self._server):
+            if isinstance(call.reply, RedisError) and is_from_proxy(call.reply):
+                # It says nothing of the other keys, which may be on other servers behind the proxy.
+                fault = fault_from(call.reply, self._server)
+                log_sparingly("a proxy reports an outage: %s", fault, level=WARNING)
+            elif is_outage(call.reply, self._server):
                 if call.failed_at > self._last_failed_at:
                     self._note_failure(call)
             elif self.failures and not self._leaves_replicas_untested(call):

@@ -38,6 +38,7 @@ class Call:
     resent = False  # the last copy went to that same process
     asking = False  # it follows a cluster's ASK
     lacked_script = False  # it has had a NOSCRIPT
+    met_proxy_error = False
     is_urgent = False  # its user's hand-over waits for it
     caller: Any = None  # the multiplexer's record of who waits for it
     failed_at = 0.0  # the same for all the calls of a round trip
@@ -140,7 +141,7 @@ class RenewCall(Call):
 
     def __init__(self, renewal: Renewal) -> None:
         request, fence, seconds = renewal
-        self.key = request.key
+        self.key, self.fence = request.key, fence
         # With a single key, it is served also while a cluster moves the key's slot.
         self.arguments = pack(1, self.key, entry_of(request), fence, milliseconds(seconds))
 

@@ -25,6 +25,7 @@ class Connection:
         self.server = server
         self.run_id = server.endpoint  # names the server's process, where INFO is allowed
         self.started_by: float | None = None  # that process is at least as old as this
+        self.latency = 0.0  # of the greeting's round trip
         self.process = this_process()
         self._client: Any = None  # redis-py's connection
         self._is_open = False
@@ -104,8 +105,10 @@ class Connection:
 
     def _ask(self, *command: str) -> bytes:
         try:
+            started = now()
             self._client.send_command(*command)
             reply: bytes = self._client.read_response()
+            self.latency = now() - started
         except exceptions.ResponseError as error:
             if str(error).startswith(("DENIED", "BUSY")):  # else it is not allowed, or not there
                 raise

@@ -15,6 +15,7 @@ import redis
 from ..._runtime import native
 from ..._runtime.clock import now
 from ..._runtime.completion import FORK_CHECK_INTERVAL, Completion
+from ..._runtime.parker import ThreadParker
 
 # Load balancers forget a connection that has been silent for a few minutes.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
@@ -27,27 +28,30 @@ _failed_at: dict[object, float] = {}  # by socket address
 class _Dialing(redis.Connection):
     def _connect(self) -> socket.socket:
         timeout: Any = self.socket_timeout
+        deadline = now() + timeout
         addresses = _look_up(self.host, self.port, self.socket_type, timeout)
-        # A silent address uses up this attempt, so the next one starts with another.
-        *others, last = sorted(addresses, key=lambda each: _failed_at.get(each[-1], 0))
-        for each in others:
+        # The addresses share the time. If it runs out, the next attempt starts with the untried.
+        addresses = sorted(addresses, key=lambda each: _failed_at.get(each[-1], 0))
+        while True:
+            share = max((deadline - now()) / len(addresses), timeout / 4)
+            family, kind, protocol, _, address = addresses.pop(0)
             try:
-                return self._dial(*each)
+                return self._dial(socket.socket(family, kind, protocol), address, share)
             except OSError as error:
-                if error.errno is None:
+                is_callers_own = error.errno is None and str(error) != "timed out"
+                if is_callers_own or not addresses or now() > deadline:
                     raise
-        return self._dial(*last)
 
-    def _dial(self, family: int, kind: int, protocol: int, _: str, address: Any) -> socket.socket:
+    def _dial(self, opened: socket.socket, address: Any, timeout: float) -> socket.socket:
         _failed_at[address] = now()
-        opened = socket.socket(family, kind, protocol)
         try:
             opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in {**_KEEPALIVE_OPTIONS, **self.socket_keepalive_options}.items():
                 opened.setsockopt(socket.IPPROTO_TCP, option, value)
-            opened.settimeout(self.socket_timeout)
+            opened.settimeout(timeout)
             opened.connect(address)
+            opened.settimeout(self.socket_timeout)
         except BaseException:
             opened.close()
             raise
@@ -71,7 +75,8 @@ def _look_up(host: str, port: int, family: int, timeout: float) -> list[Any]:
     with suppress(socket.gaierror, UnicodeError):
         return getaddrinfo(host, port, family, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
 
-    completion = Completion()
+    # Without gevent's patch a thread's greenlets share a connection, so none may run meanwhile.
+    completion = Completion(None if native.is_patched() else ThreadParker())
     failure: Exception = socket.gaierror(socket.EAI_AGAIN, "the name lookup timed out")
     found: list[Any] = []
 
@@ -85,7 +90,7 @@ def _look_up(host: str, port: int, family: int, timeout: float) -> list[Any]:
 
     # A thread for each lookup, since one that is stuck must not hold up the next.
     native.start_thread(look_up)
-    deadline = now() + (timeout / 4 if (host, port) in _last_found else timeout)
+    deadline = now() + timeout * (0.75 if (host, port) in _last_found else 1)
     while not completion.is_done and now() < deadline:
         completion.sleep(min(deadline - now(), FORK_CHECK_INTERVAL))
     if not completion.is_done:

@@ -60,7 +60,7 @@ def needs_new_connection(reply: exceptions.RedisError, server: Server) -> bool:
         return not server.is_routed
     if isinstance(reply, exceptions.ConnectionError | exceptions.MasterDownError):
         return True
-    return "read only replica" in str(reply) or is_from_proxy(reply)
+    return "read only replica" in str(reply)
 
 
 def fault_from(error: exceptions.RedisError, server: Server) -> StoreError | LockUsageError:

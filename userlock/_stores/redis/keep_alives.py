@@ -21,7 +21,10 @@ BATCH = 256  # places in one call
 
 
 def interval() -> float:
-    """So that a reservation, which ends when its place would have, lasts for over a second."""
+    """The seconds between keep-alives.
+
+    A reservation ends when its place would have, and this leaves it over a second for early entry.
+    """
     return base.PLACE_TTL * 0.475
 
 
@@ -38,6 +41,7 @@ class Kept:
     place: Place | None = None  # once a keep-alive has replaced the one in that answer
     is_asking: bool = False  # the waiter has taken over again
     has_offer: bool = False
+    failed: KeepAliveCall | None = None
 
 
 class KeepAlives:
@@ -119,7 +123,10 @@ class _Sender:
     def _send(self, places: list[Kept]) -> None:
         by_key: dict[str, list[Kept]] = {}
         for kept in places:
-            by_key.setdefault(kept.request.key, []).append(kept)
+            if kept.waiter.is_asleep:
+                by_key.setdefault(kept.request.key, []).append(kept)
+            else:  # it may be stuck in the user's own code, and unable to take its turn
+                _hand_back(kept)
         batches = [
             queue[start : start + BATCH]
             for queue in filter(_can_take_turns, by_key.values())
@@ -134,6 +141,7 @@ class _Sender:
     def _record(self, call: KeepAliveCall, batch: list[Kept]) -> None:
         if (result := call.result()) is None or call.server.endpoint != self._server:
             for kept in batch:  # each has an outage policy of its own to ask
+                kept.failed = call
                 _hand_back(kept)
             return
         recheck_at = now() + (result.blocked_for or inf)

@@ -21,7 +21,7 @@ from redis import RedisError
 from ..._runtime import native
 from ..._runtime.blocking import Reentered
 from ..._runtime.clock import now
-from ..._runtime.mutex import synchronized
+from ..._runtime.mutex import skipped_if_stuck, synchronized
 from ..._runtime.parker import GreenletParker, Parker, ThreadParker
 from .calls import Call
 from .connection import Connection
@@ -29,7 +29,7 @@ from .server import Server
 from .session import Session
 
 ATTEMPTS = 2
-# The leader looks up so often, as a fork or `read_arrived` can take away what it waits for.
+# The leader waits no longer at a time, as a fork or `read_arrived` can take its reply away.
 LONGEST_WAIT = 0.05
 WAIT_TO_WRITE = 0.002  # while the system takes no more
 MOST_FOR_ONE_WRITE = 32  # callers; Redis then works on these while the next prepare theirs
@@ -46,7 +46,7 @@ class _Caller:
         self.calls = calls
         self.unfinished = len(calls)  # once this is 0, its calls are its own again
         self.failures = 0
-        self.session: Session | None = None  # that has its calls
+        self.session: Session | None = None  # the last one that was given its calls
         self.parker: Parker | None = None  # None unless it has to wait
 
     def dismiss(self) -> None:
@@ -79,7 +79,8 @@ class Multiplexer:
         self._inside: set[object] = set()
         self._callers: OrderedDict[_Caller, None] = OrderedDict()
         self._arrivals: deque[_Caller] = deque()  # whose calls the session has yet to get
-        self._will_write = self._closed = False  # the former: somebody is about to take them
+        self._will_write = False  # somebody is about to write the arrivals' calls
+        self._closed = False
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
@@ -95,7 +96,8 @@ class Multiplexer:
                 if self._leader() is caller:
                     self._lead()
                 elif caller.parker is None:
-                    caller.parker = self._new_parker()  # and look again, for what it has missed
+                    # It does not park yet, since it may have been served before it had a parker.
+                    caller.parker = self._new_parker()
                 else:
                     # No timeout: the session has one, and a stalled hub can't make that expire.
                     caller.parker.park()
@@ -112,11 +114,11 @@ class Multiplexer:
 
     def post(self, call: Call) -> bool:
         """Send a call now if the connection is open, and leave its reply to whoever reads next."""
-        return self._step_as_outsider(call, may_read=False)
+        return self._as_outsider(lambda: self._step(False, call))
 
     def read_arrived(self) -> None:
         """It neither blocks nor switches greenlets, so any thread may call it, under a mutex."""
-        self._step_as_outsider(None, may_read=True)
+        self._as_outsider(self._read)
 
     def disconnect(self) -> None:
         """Close the connection, unless a caller is using it."""
@@ -166,6 +168,7 @@ class Multiplexer:
         elif session.failure is None:
             session.stream.wait(WAIT_TO_WRITE if session.stream.unwritten else LONGEST_WAIT)
             self.connection.refuse_if_inherited()
+            self._will_write = False  # in case an interrupt in the hub has left it set
             self._step(True, None)
         else:
             self._give_up_connection(session.failure)
@@ -213,7 +216,7 @@ class Multiplexer:
 
     def _admit(self, caller: _Caller, session: Session) -> None:
         calls = caller.calls
-        if caller.session is not None:  # an earlier one may have answered some
+        if caller.session is not None:  # an earlier session may have answered some
             calls = [call for call in calls if not call.done]
             if not calls:
                 caller.dismiss()
@@ -222,13 +225,17 @@ class Multiplexer:
             call.caller = caller
         session.add(calls)
 
-    def _step_as_outsider(self, unattended: Call | None, *, may_read: bool) -> bool:
+    @skipped_if_stuck
+    def _read(self) -> bool:
+        return self._step(True, None)
+
+    def _as_outsider(self, step: Callable[[], bool]) -> bool:
         me = self._whoami()
         if me in self._inside or self.connection.process.pid != getpid():
             return False
         try:
             self._inside.add(me)
-            return self._step(may_read, unattended)
+            return step()
         finally:
             self._inside.discard(me)
 

@@ -31,6 +31,8 @@ class Session:
         self.failure: RedisError | None = None
         self.is_in_use = False  # it stays so if its caller is interrupted halfway
         self._server, self._run_id = connection.server, connection.run_id
+        # One more for each ms of the round trip, so that a long network does not slow a user down.
+        self._most_for_one_key = MOST_FOR_ONE_KEY + min(int(connection.latency * 1000), 100)
         self._commands: list[bytes] = []  # for the next write
         # What each coming reply answers: a call, an ASKING (None), or a WAIT.
         self._awaited: deque[Call | _Promised | None] = deque()
@@ -55,7 +57,7 @@ class Session:
 
     def add_unattended(self, call: Call) -> bool:
         """For a call that nobody waits for. False if it could not go at once."""
-        if self._in_flight.get(call.key, 0) >= MOST_FOR_ONE_KEY:
+        if self._in_flight.get(call.key, 0) >= self._most_for_one_key:
             return False
         if call.script not in self._loaders:  # a NOSCRIPT might be read too late
             self._load_with(call)
@@ -74,7 +76,7 @@ class Session:
             self.stream.write(b"")
 
     def read(self) -> list[Call]:
-        """Returns the calls that have ended. One that lacks its answer is told by `failure`."""
+        """Returns the calls that have ended. If one needs a new connection, `failure` says why."""
         moment, awaited = now(), self._awaited
         if (replies := self.stream.read()) is None:
             if self._silent_since and moment > self._silent_since + self._server.timeout:
@@ -97,7 +99,7 @@ class Session:
     def _is_crowded(self, key: str) -> bool:
         return (
             key in self._held_back  # so that the requests of one process keep their order
-            or self._in_flight[key] >= MOST_FOR_ONE_KEY
+            or self._in_flight[key] >= self._most_for_one_key
             or len(self._awaited) >= MOST_WITH_REPEATED_KEYS
         )
 
@@ -116,8 +118,14 @@ class Session:
     def _answer(self, call: Call, reply: Any, moment: float) -> bool:
         """Says whether the call has ended."""
         if isinstance(reply, RedisError) and not call.done:
-            # A proxy may have passed the command on before it lost its own connection.
-            call.unanswered -= not is_from_proxy(reply)
+            # A proxy may have passed the command on before it lost its own connection to that
+            # key's server. It makes a new one for the next command, and other keys are unharmed.
+            if not is_from_proxy(reply):
+                call.unanswered -= 1
+            elif not call.met_proxy_error:
+                call.met_proxy_error = True
+                self._send(call)
+                return False
             if needs_new_connection(reply, self._server):
                 self.failure = self.failure or reply
                 return False

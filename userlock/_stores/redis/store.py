@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from math import inf
 
 from ..._contender import Inspection
-from ..base import Answer, Busy, Failed, Granted, Offer, Release, Renewal, Request
+from ..._runtime.clock import now
+from ..base import POLL, Answer, Busy, Failed, Granted, Offer, Release, Renewal, Request
 from .calls import AcquireCall, EvictCall, InspectCall, ReleaseCall, RenewCall
 from .claims import send_claim
+from .faults import is_outage
 from .keep_alives import KeepAlives
 from .node import Node
 from .router import Router
@@ -29,7 +31,16 @@ class RedisStore:
         call = AcquireCall(request, queue, previous)
         if kept := previous and self._keep_alives.places.get(request.token):
             kept.is_asking, call.is_urgent = True, kept.has_offer
-        self._servers.exchange([call])
+            failed, kept.failed = kept.failed, None
+            # Its keep-alive has only just used up both attempts, so the policy is asked at once.
+            if (
+                failed
+                and now() < failed.failed_at + POLL
+                and is_outage(failed.reply, failed.server)
+            ):
+                call.fail(failed.reply, failed.server)
+        if not call.done:
+            self._servers.exchange([call])
         answer = call.result()
         if isinstance(answer, Busy) and answer.is_queued:
             self._subscriber.expect(call.server)

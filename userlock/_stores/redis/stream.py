@@ -15,7 +15,7 @@ from redis import exceptions
 from ..._runtime.sockets import wait_for_input
 from .wire import parse
 
-_CHUNK = 65536  # more than a TLS record, so that no part of one stays hidden from `wait`
+_CHUNK = 65536
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -42,7 +42,8 @@ def stream_of(client: Any, *, of_greenlets: bool) -> Stream:
 
 class _SocketStream:
     def __init__(self, opened: socket.socket, *, of_greenlets: bool) -> None:
-        opened.settimeout(0.0)
+        opened.setblocking(False)
+        self._is_tls = hasattr(opened, "cipher")
         self._socket = opened
         self._unparsed = self.unwritten = b""
         self.wait = wait_for_input(opened.fileno(), of_greenlets=of_greenlets)
@@ -58,15 +59,22 @@ class _SocketStream:
             raise _broken(error) from error
 
     def read(self) -> list[Any] | None:
+        chunks = []
         try:
-            chunk = self._socket.recv(_CHUNK)
+            while chunk := self._socket.recv(_CHUNK):
+                chunks.append(chunk)
+                if len(chunk) < _CHUNK and not self._is_tls:  # which gives one record at a time
+                    break
         except _WOULD_BLOCK:
-            return None
+            if not chunks:
+                return None
         except OSError as error:
-            raise _broken(error) from error
-        if not chunk:
+            broken = _broken(error)
+            if not chunks:
+                raise broken from error
+        if not chunks:
             raise exceptions.ConnectionError("Connection closed by server.")
-        replies, self._unparsed = parse(self._unparsed + chunk)
+        replies, self._unparsed = parse(self._unparsed + b"".join(chunks))
         return replies
 
 

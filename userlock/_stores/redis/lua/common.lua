@@ -105,8 +105,8 @@ local function scope_of(entry)
 end
 
 local function new_reservation(expires, entry)
-  -- The last may be of the same microsecond. If the clock was set back, it is remembered until
-  -- the clock has caught up.
+  -- The last fence may be of the same microsecond. If the clock was set back, the new fence is
+  -- remembered until the clock has caught up.
   local fence = digits(math.max(now_us, (tonumber(redis.call('GET', last_fence)) or 0) + 1))
   set_until(last_fence, fence, fence / 1000 + FENCE_MEMORY_MS)
   return {state = 'reserved', expires = expires, since = digits(now), fence = fence, entry = entry,
