@@ -46,7 +46,8 @@ def main():
         (server,) = fleet.servers
         samples = compare(server, [w for w in chosen if w in WORKLOADS], contenders, given.rounds)
         medians = {f: {c: statistics.median(v) for c, v in by.items()} for f, by in samples.items()}
-        print("| |", " | ".join(contenders), f"|\n{'|---' * (len(contenders) + 1)}|")
+        if medians:
+            print("| |", " | ".join(contenders), f"|\n{'|---' * (len(contenders) + 1)}|")
         for figure, by_contender in medians.items():
             ours, spread = by_contender["userlock"], samples[figure]["userlock"]
             cells = [f"**{rounded(ours)}** ({rounded(min(spread))} to {rounded(max(spread))})"]

@@ -81,3 +81,4 @@ def test_a_server_that_refuses_time_gets_no_advice_about_acls(userlock, start_se
 def test_a_proxy_that_hangs_up_on_what_it_does_not_know(userlock, proxy):
     proxy.hangs_up_on = [b"\r\n%b\r\n" % each for each in (b"INFO", b"TIME", b"SCAN", b"SUBSCRIBE")]
     assert troubles(userlock, proxy.url) == (0, {"proxy": "warning", "wake-up": "warning"})
+    assert "proxy without SCAN" in userlock("list", "--url", proxy.url).err

@@ -129,6 +129,8 @@ def test_an_acl_without_channels_costs_only_latency(own_server, connect):
 
 @pytest.mark.parametrize("denied", ["-evalsha", "-set", "-get", "resetkeys ~other:*"])
 def test_a_refused_permission_is_no_outage_and_no_holder(own_server, connect, denied):
+    if denied == "-get":  # a free key is never read
+        own_server.client.mset({KEY: 1, **{f"GlobalUserLock:US:{n}": 1 for n in range(12)}})
     assert_never_fails_open(connect(url_with_rights(own_server, f"{RIGHTS} {denied}")), "ACL")
 
 

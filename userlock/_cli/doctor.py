@@ -157,7 +157,8 @@ def _check_wake_up(locks: UserLock, server: Server) -> Finding:
                 return Finding(OK, "wake-up", f"a waiter heard of a release after {delay:.2f} ms")
         detail = "no wake-up came, so a waiter may enter up to 1 s late"
     except (UserLockError, StoreError) as error:
-        detail = f"waiters will poll every 50 ms: {error}"
+        cause = "the proxy has no SUBSCRIBE" if server.hangs_up_on_info else error
+        detail = f"waiters will poll every 50 ms: {cause}"
     finally:
         store.release([Release(waiter)])
     fix = "allow &userlock:wake:* +subscribe +publish in the ACL, or connect without a proxy"

@@ -100,6 +100,8 @@ def _scan(locks: UserLock, server: Server) -> set[User]:
     pattern = re.sub(r"[][*?\\]", r"\\\g<0>", start) + "*"
     users, cursor = set(), None
     with connection_to(server) as connection:
+        if server.hangs_up_on_info:
+            raise LockUsageError(f"{server.endpoint} is a proxy without SCAN; list its servers")
         while cursor != b"0":
             cursor, keys = ask(connection, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
             for key in keys:

@@ -70,6 +70,7 @@ class Multiplexer:
         should_reconnect: Callable[[], bool] = lambda: True,
     ) -> None:
         self.connection = Connection(server)
+        self._process = self.connection.process
         self._should_reconnect = should_reconnect
         self._hub: Any = sys.modules["gevent"].get_hub() if of_greenlets else None
         self._new_parker = GreenletParker if of_greenlets else ThreadParker
@@ -90,8 +91,15 @@ class Multiplexer:
         try:
             inside.add(me)
             callers[caller] = None
-            self._arrivals.append(caller)
-            self._write_soon()
+            # The usual case, a caller that is alone, takes the same steps in fewer calls.
+            is_alone = len(callers) == 1 == len(calls) and self._process.pid == getpid()
+            if is_alone and (session := self._write_alone(caller)):
+                session.stream.wait(LONGEST_WAIT)
+                if self._process.pid == getpid():
+                    self._step(True, None)
+            else:
+                self._arrivals.append(caller)
+                self._write_soon()
             while caller.unfinished:
                 if self._leader() is caller:
                     self._lead()
@@ -124,7 +132,7 @@ class Multiplexer:
         """Close the connection, unless a caller is using it."""
         has_led = False
         # A caller that leaves just then sees this one in the list, and counts on it to close.
-        while not has_led and not self._callers and self.connection.process.pid == getpid():
+        while not has_led and not self._callers and self._process.pid == getpid():
             caller = _Caller(())
             try:
                 self._callers[caller] = None
@@ -140,6 +148,21 @@ class Multiplexer:
         self._closed = True
         self.disconnect()
 
+    @synchronized
+    def _write_alone(self, caller: _Caller) -> Session | None:
+        """Returns the session that took the call, if there was one with nothing else to do."""
+        if (session := self._session) is None or session.is_in_use or session.failure:
+            return None
+        (call,) = caller.calls
+        call.caller, session.is_in_use = caller, True
+        try:
+            if has_written := session.write_if_idle(call):
+                caller.session = session
+        except RedisError as error:
+            session.failure, has_written = error, False
+        session.is_in_use = False
+        return session if has_written else None
+
     def _write_soon(self) -> None:
         """Callers that come at the same moment share a write, as each write wakes the server."""
         if self._hub is not None and len(self._callers) > 1:
@@ -153,7 +176,7 @@ class Multiplexer:
         self._write()
 
     def _write(self) -> None:
-        while self.connection.process.pid == getpid():
+        while self._process.pid == getpid():
             self._will_write = True
             has_worked = self._step(False, None)
             self._will_write = False
@@ -207,7 +230,7 @@ class Multiplexer:
                 if caller.unfinished and caller.session is not session:
                     self._admit(caller, session)
             has_added = unattended is None or session.add_unattended(unattended)
-            if session.failure is None:
+            if (session.commands or session.stream.unwritten) and session.failure is None:
                 session.write()
         except RedisError as error:
             session.failure = error
@@ -231,7 +254,7 @@ class Multiplexer:
 
     def _as_outsider(self, step: Callable[[], bool]) -> bool:
         me = self._whoami()
-        if me in self._inside or self.connection.process.pid != getpid():
+        if me in self._inside or self._process.pid != getpid():
             return False
         try:
             self._inside.add(me)

@@ -33,7 +33,7 @@ class Session:
         self._server, self._run_id = connection.server, connection.run_id
         # One more for each ms of the round trip, so that a long network does not slow a user down.
         self._most_for_one_key = MOST_FOR_ONE_KEY + min(int(connection.latency * 1000), 100)
-        self._commands: list[bytes] = []  # for the next write
+        self.commands: list[bytes] = []  # for the next write
         # What each coming reply answers: a call, an ASKING (None), or a WAIT.
         self._awaited: deque[Call | _Promised | None] = deque()
         self._silent_since = 0.0
@@ -66,14 +66,20 @@ class Session:
         return True
 
     def write(self) -> None:
-        if commands := self._commands:
-            is_first = not self._silent_since
-            self._commands = []
-            self.stream.write(b"".join(commands))
-            if is_first:  # only now, or a pause of this process would count as the server's
-                self._silent_since = now()
-        elif self.stream.unwritten:
-            self.stream.write(b"")
+        commands, self.commands = self.commands, []
+        self.stream.write(b"".join(commands))
+        # Only after the write, or a pause of this process would count as the server's silence.
+        self._silent_since = self._silent_since or now()
+
+    def write_if_idle(self, call: Call) -> bool:
+        """`add` and `write` in one, for a call that is sent for the first time."""
+        if self._awaited or call.unanswered or call.asking:
+            return False
+        call.run_id, call.unanswered, self._in_flight[call.key] = self._run_id, 1, 1
+        self._awaited.append(call)
+        self.stream.write(call.start + call.arguments)
+        self._silent_since = now()
+        return True
 
     def read(self) -> list[Call]:
         """Returns the calls that have ended. If one needs a new connection, `failure` says why."""
@@ -82,15 +88,27 @@ class Session:
             if self._silent_since and moment > self._silent_since + self._server.timeout:
                 raise exceptions.TimeoutError(f"Timeout reading from {self._server.endpoint}")
             return []
-        if len(replies) > len(awaited):
-            raise _unasked(replies[-1])
         ended: list[Call] = []
         for reply in replies:
+            if not awaited:
+                raise _unasked(reply)
             call = awaited.popleft()
-            if type(call) is list:
-                ended += self._confirm(call, reply, moment)
-            elif isinstance(call, Call) and self._answer(call, reply, moment):
+            if not isinstance(call, Call):
+                ended += self._confirm(call, reply, moment) if call else ()
+                continue
+            if isinstance(reply, RedisError) and not call.done:
+                if self._should_repeat(call, reply):
+                    continue
+                call.fail(reply, self._server, moment)
                 ended.append(call)
+            elif self._server.replicas and call.needs_replicas(reply):
+                self._promised.append((call, reply))
+            else:
+                call.unanswered -= 1
+                call.reply, call.server, call.done = reply, self._server, True
+                ended.append(call)
+            if (count := self._in_flight.pop(call.key)) > 1 or self._held_back:
+                self._make_room(call.key, count)
         self._silent_since = now() if awaited else 0.0
         if self._promised and not self._is_waiting_for_replicas:
             self._ask_for_replicas()
@@ -110,36 +128,27 @@ class Session:
             call.run_id = self._run_id
         call.unanswered += 1
         if call.asking:
-            self._commands.append(_ASKING)
+            self.commands.append(_ASKING)
             self._awaited.append(None)
-        self._commands += (call.start, call.arguments)
+        self.commands += (call.start, call.arguments)
         self._awaited.append(call)
 
-    def _answer(self, call: Call, reply: Any, moment: float) -> bool:
-        """Says whether the call has ended."""
-        if isinstance(reply, RedisError) and not call.done:
-            # A proxy may have passed the command on before it lost its own connection to that
-            # key's server. It makes a new one for the next command, and other keys are unharmed.
-            if not is_from_proxy(reply):
-                call.unanswered -= 1
-            elif not call.met_proxy_error:
-                call.met_proxy_error = True
-                self._send(call)
-                return False
-            if needs_new_connection(reply, self._server):
-                self.failure = self.failure or reply
-                return False
-            if isinstance(reply, exceptions.NoScriptError):
-                self._send_again(call)
-                return False
-            call.fail(reply, self._server, moment)
-        elif self._server.replicas and call.needs_replicas(reply):
-            self._promised.append((call, reply))
-        else:
+    def _should_repeat(self, call: Call, error: RedisError) -> bool:
+        """If so, the call has been sent again, or is left for the next session."""
+        # A proxy may have passed the command on before it lost its own connection to that key's
+        # server. It makes a new one for the next command, and other keys are unharmed.
+        if not is_from_proxy(error):
             call.unanswered -= 1
-            call.reply, call.server, call.done = reply, self._server, True
-        self._make_room(call.key)
-        return call.done
+        elif not call.met_proxy_error:
+            call.met_proxy_error = True
+            self._send(call)
+            return True
+        if needs_new_connection(error, self._server):
+            self.failure = self.failure or error
+            return True
+        if lacks_script := isinstance(error, exceptions.NoScriptError):
+            self._send_again(call)
+        return lacks_script
 
     def _send_again(self, call: Call) -> None:
         """Only one call carries the source, and those behind it find the script loaded.
@@ -156,16 +165,17 @@ class Session:
         call.send_source()
         self._loaders[call.script] = call
 
-    def _make_room(self, key: str) -> None:
-        held_back = self._held_back.get(key)
+    def _make_room(self, key: str, count: int) -> None:
+        """One of so many calls for `key` has been answered, so the next may go."""
+        held_back, count = self._held_back.pop(key, None), count - 1
         while held_back:
-            call = held_back.popleft()
-            if not held_back:
-                del self._held_back[key]
-            if not call.done:  # else its caller has gone
+            if not (call := held_back.popleft()).done:  # else its caller has gone
                 self._send(call)
-                return
-        if count := self._in_flight.pop(key) - 1:
+                count += 1
+                break
+        if held_back:
+            self._held_back[key] = held_back
+        if count:
             self._in_flight[key] = count
 
     def _ask_for_replicas(self) -> None:
@@ -174,7 +184,7 @@ class Session:
         It covers this connection's writes alone. If that breaks, the calls write again.
         """
         patience = ceil(self._server.timeout * 1000 / 2)
-        self._commands.append(b"*3\r\n" + pack("WAIT", self._server.replicas, patience))
+        self.commands.append(b"*3\r\n" + pack("WAIT", self._server.replicas, patience))
         self._awaited.append(self._promised)
         self._promised, self._is_waiting_for_replicas = [], True
 

@@ -4,6 +4,7 @@ redis-py can only block, and then a second caller could not write while the firs
 allows one thread at a time in a connection.
 """
 
+import re
 import socket
 import ssl
 import time
@@ -16,6 +17,7 @@ from ..._runtime.sockets import wait_for_input
 from .wire import parse
 
 _CHUNK = 65536
+_ONE_NUMBER = re.compile(rb":(\d+)\r\n").fullmatch
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -49,32 +51,34 @@ class _SocketStream:
         self.wait = wait_for_input(opened.fileno(), of_greenlets=of_greenlets)
 
     def write(self, commands: bytes) -> None:
-        self.unwritten += commands
+        self.unwritten = rest = self.unwritten + commands
         try:
-            while self.unwritten and (count := self._socket.send(self.unwritten)):
-                self.unwritten = self.unwritten[count:]
+            while rest and (count := self._socket.send(rest)):
+                self.unwritten = rest = rest[count:]
         except _WOULD_BLOCK:
             pass
         except OSError as error:
             raise _broken(error) from error
 
     def read(self) -> list[Any] | None:
-        chunks = []
+        data = b""
         try:
             while chunk := self._socket.recv(_CHUNK):
-                chunks.append(chunk)
+                data += chunk
                 if len(chunk) < _CHUNK and not self._is_tls:  # which gives one record at a time
                     break
         except _WOULD_BLOCK:
-            if not chunks:
+            if not data:
                 return None
         except OSError as error:
             broken = _broken(error)
-            if not chunks:
+            if not data:
                 raise broken from error
-        if not chunks:
+        if not data:
             raise exceptions.ConnectionError("Connection closed by server.")
-        replies, self._unparsed = parse(self._unparsed + b"".join(chunks))
+        if not self._unparsed and (number := _ONE_NUMBER(data)):  # as nearly every reply is
+            return [int(number[1])]
+        replies, self._unparsed = parse(self._unparsed + data)
         return replies
 
 

@@ -14,19 +14,18 @@ local ticket = ARGV[5]       -- 0: it has not queued before
 
 -- The two cases that make up nearly all calls come first, in as few commands as can be.
 if ticket == '0' then
-  -- Nobody holds or waits.
-  if redis.call('EXISTS', key, queue, tombstone) == 0 then
-    local previous = redis.call('GET', last_fence)
-    if not previous or (tonumber(previous) or 0) < now_us then
-      local fence = clock[1] .. string.sub('00000' .. clock[2], -6)
-      local since = string.sub(fence, 1, -4)
-      local expires = string.format('%d', since + lease_ms)
-      redis.call('SET', last_fence, fence, 'PX', '15000')
-      redis.call('SET', key,
-        'userlock/1\nheld ' .. expires .. ' ' .. since .. ' ' .. fence .. ' ' .. entry .. '\n',
-        'PX', lease_ms)
-      return now_us
-    end
+  -- Nobody holds or waits: at most the last fence is there.
+  local found = redis.call('EXISTS', key, queue, tombstone, last_fence)
+  local previous = found == 1 and tonumber(redis.call('GET', last_fence))
+  if found == 0 or previous and previous < now_us then
+    local fence = clock[1] .. string.sub('00000' .. clock[2], -6)
+    local since = string.sub(fence, 1, -4)
+    local expires = string.format('%d', since + lease_ms)
+    redis.call('SET', last_fence, fence, 'PX', '15000')
+    redis.call('SET', key,
+      'userlock/1\nheld ' .. expires .. ' ' .. since .. ' ' .. fence .. ' ' .. entry .. '\n',
+      'PX', lease_ms)
+    return now_us
   end
 elseif place_ms ~= '0' then
   -- A waiter keeps its place behind a holder of the whole user, so the lock can pass to nobody.
