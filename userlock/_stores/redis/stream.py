@@ -46,7 +46,7 @@ class _SocketStream:
     def __init__(self, opened: socket.socket, *, of_greenlets: bool) -> None:
         opened.setblocking(False)
         self._is_tls = hasattr(opened, "cipher")
-        self._socket = opened
+        self._socket, self._buffer = opened, memoryview(bytearray(_CHUNK))
         self._unparsed = self.unwritten = b""
         self.wait = wait_for_input(opened.fileno(), of_greenlets=of_greenlets)
 
@@ -63,9 +63,9 @@ class _SocketStream:
     def read(self) -> list[Any] | None:
         data = b""
         try:
-            while chunk := self._socket.recv(_CHUNK):
-                data += chunk
-                if len(chunk) < _CHUNK and not self._is_tls:  # which gives one record at a time
+            while size := self._socket.recv_into(self._buffer):
+                data += self._buffer[:size]
+                if size < _CHUNK and not self._is_tls:  # which gives one record at a time
                     break
         except _WOULD_BLOCK:
             if not data:

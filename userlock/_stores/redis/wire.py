@@ -32,7 +32,7 @@ def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     return b"*%d\r\n%b" % (words + 2, call)
 
 
-@lru_cache(maxsize=1024)  # for the claim and the release that follow an acquire
+@lru_cache(maxsize=8)  # for the release that follows; more would only crowd the CPU's cache
 def keys_and_entry(request: Request) -> bytes:
     """`pack(5, *keys_of(key, token), entry)` in one step."""
     key, token = request.key, request.token
