@@ -40,20 +40,25 @@ def new_transaction(connection: Connection) -> Transaction:
 @contextmanager
 def driver_of(connection: Connection) -> Iterator[Any]:
     """The driver's connection. Its errors are treated as those of SQLAlchemy's own statements."""
-    dialect, raw = connection.dialect, connection.connection.dbapi_connection
-    base = dialect.loaded_dbapi.Error
+    raw = connection.connection.dbapi_connection
     try:
         yield raw
-    except base as error:
+    except BaseException as error:
+        _handle_error(connection, raw, error)
+        raise
+
+
+def _handle_error(connection: Connection, raw: Any, error: BaseException) -> None:
+    dialect = connection.dialect
+    base = dialect.loaded_dbapi.Error
+    if isinstance(error, base):
         if is_gone := dialect.is_disconnect(error, raw, None):
             connection.invalidate(error)
         raise DBAPIError.instance(
             None, None, error, base, connection_invalidated=is_gone, dialect=dialect
         ) from error
-    except BaseException as error:
-        if not isinstance(error, Exception):  # an interruption may have left a reply unread
-            connection.invalidate(error)
-        raise
+    if not isinstance(error, Exception):  # an interruption may have left a reply unread
+        connection.invalidate(error)
 
 
 def connections_of_caller() -> list[Connection]:
@@ -79,8 +84,12 @@ def _before_statement(
         streaming.add(connection)
     if (transaction := transactions.get(connection)) is None:
         transaction = transactions[connection] = new_transaction(connection)
-    with driver_of(connection) as raw:
+    raw = connection.connection.dbapi_connection
+    try:  # as driver_of() does, without its cost for each statement
         needs_transaction = transaction.before_statement(raw, statement)
+    except BaseException as error:
+        _handle_error(connection, raw, error)
+        raise
     if needs_transaction:
         raise LockUsageError(
             "a write under AUTOCOMMIT can't be checked; use a transaction, or locks.unchecked()"

@@ -44,6 +44,7 @@ class Transaction:
         self._kinds: set[Kind] = set()  # of the statements that it has run
         self._expects_write = False
         self._outermost_savepoint = ""
+        self._last_driver: Driver | None = None
         # The blocks that it is checked for, and whether its snapshot is as new as theirs.
         self._blocks: dict[Versions, bool] = {}
         self._receipts: dict[Receipt, Versions] = {}  # of the runs during which it has written
@@ -86,15 +87,15 @@ class Transaction:
             return False
 
         blocks = self._blocks_of_caller()
-        if (blocks or kind is Kind.BEGIN) and self._is_autocommit(connection):
+        is_autocommit = bool(blocks or kind is Kind.BEGIN) and self._is_autocommit(connection)
+        if is_autocommit:
             self._start_afresh()  # this statement is a transaction of its own, or begins one
         if self.is_unchecked and Kind.WRITE not in self._kinds:
             # A mere read, such as an ORM's reload, must not exempt the writes after unchecked().
             self.is_unchecked = _is_unchecked.get()
         self._join(connection, blocks, kind)
         self._kinds.add(kind)
-        is_checked = kind is Kind.WRITE and bool(blocks) and not self.is_unchecked
-        return is_checked and self._is_autocommit(connection)
+        return is_autocommit and kind is Kind.WRITE and not self.is_unchecked
 
     def before_commit(self, connection: Any) -> None:
         """If this raises, it has rolled the driver's connection back."""
@@ -106,7 +107,7 @@ class Transaction:
         driver = self._driver(connection)
         try:
             self._join(connection, blocks, Kind.WRITE)
-            with _naming_missing_tables(next(iter(self._blocks)).set_up):
+            with _NamingMissingTables(next(iter(self._blocks)).set_up):
                 rival_of = check_commit(driver, self._blocks, self._receipts)
         except BaseException:
             driver.roll_back()
@@ -123,11 +124,11 @@ class Transaction:
 
     def prune(self, connection: Any, set_up: str) -> int:
         """Delete old versions and expired receipts, on an idle connection. Returns how many."""
-        with _naming_missing_tables(set_up):
+        with _NamingMissingTables(set_up):
             return pruning.prune(self._driver(connection))
 
     def _look_up(self, connection: Any, block: Versions, receipt: Receipt) -> Found | None:
-        with _naming_missing_tables(block.set_up):
+        with _NamingMissingTables(block.set_up):
             return receipt.look_up(self._driver(connection), apart=not self._is_open(connection))
 
     def _add_answer(
@@ -175,7 +176,7 @@ class Transaction:
             return  # a read here could spoil a SET TRANSACTION, or fail before a ROLLBACK TO
         # A transaction that is open may have a snapshot from before the block's own read.
         if unread := [each for each in new if is_open or not each.was_read]:
-            with _naming_missing_tables(unread[0].set_up):
+            with _NamingMissingTables(unread[0].set_up):
                 rows = versions.read(self._driver(connection), unread, apart=not is_open)
             self._blocks |= {each: each.note_read(rows) for each in unread}
         self._blocks |= {each: True for each in new if each not in unread}
@@ -197,8 +198,11 @@ class Transaction:
         self._expects_write = False
 
     def _blocks_of_caller(self) -> list[Versions]:
-        every = [lease._versions for lease in owned()]
-        return [*{each: None for each in every if each and each.source == self._source}]
+        blocks: dict[Versions, None] = {}
+        for lease in owned():
+            if (block := lease._versions) is not None and block.source == self._source:
+                blocks[block] = None
+        return [*blocks]
 
     def _is_open(self, connection: Any) -> bool:
         return bool(self._kinds or self._driver(connection).is_in_transaction())
@@ -214,14 +218,21 @@ class Transaction:
         return Kind.BEGIN not in self._kinds if is_in_transaction is None else not is_in_transaction
 
     def _driver(self, connection: Any) -> Driver:
-        return Driver(connection, self._dialect, self._paramstyle)
+        driver = self._last_driver
+        if driver is None or driver.connection is not connection:
+            driver = self._last_driver = Driver(connection, self._dialect, self._paramstyle)
+        return driver
 
 
-@contextmanager
-def _naming_missing_tables(set_up: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if is_missing_table(error):
-            raise LockUsageError(f"userlock's tables are missing: {set_up}") from error
-        raise
+class _NamingMissingTables:
+    """Turns the driver's error for a missing table into one that names the fix."""
+
+    def __init__(self, set_up: str) -> None:
+        self._set_up = set_up
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and is_missing_table(error):
+            raise LockUsageError(f"userlock's tables are missing: {self._set_up}") from error

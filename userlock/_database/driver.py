@@ -12,7 +12,8 @@ class Dialect(NamedTuple):
     now: str  # the database's own clock, in whole seconds since 1970
 
 
-POSTGRESQL = Dialect("postgresql", "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS BIGINT)")
+# EXTRACT would compute in NUMERIC, which is slower.
+POSTGRESQL = Dialect("postgresql", "CAST(date_part('epoch', clock_timestamp()) AS BIGINT)")
 MYSQL = Dialect("mysql", "UNIX_TIMESTAMP()")
 SQLITE = Dialect("sqlite", "CAST(strftime('%s', 'now') AS INTEGER)")
 
@@ -34,6 +35,7 @@ class Driver:
         self._placeholder = "?" if paramstyle == "qmark" else "%s"
 
     def query(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
+        """Returns its rows."""
         cursor = self._execute(statement, values)
         rows: Sequence[Any] = cursor.fetchall()
         cursor.close()
@@ -45,6 +47,20 @@ class Driver:
         count: int = cursor.rowcount
         cursor.close()
         return count
+
+    def query_after(self, command: str, statement: str) -> Sequence[Any]:
+        """Send PostgreSQL a command and a query in one round trip. Neither can have parameters."""
+        cursor = self.connection.cursor()
+        if hasattr(self.connection, "prepare_threshold"):  # psycopg 3
+            # This text never repeats. Counted, it would push the application's own statements out
+            # of psycopg's list of those to prepare.
+            cursor.execute(f"{command}; {statement}", prepare=False)
+            cursor.nextset()
+        else:
+            cursor.execute(f"{command}; {statement}")
+        rows: Sequence[Any] = cursor.fetchall()
+        cursor.close()
+        return rows
 
     def query_apart(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
         """Read on an idle connection, and leave it idle.
@@ -77,7 +93,7 @@ class Driver:
                 connection.close()
 
     def commit(self) -> None:
-        if self.is_autocommit():  # the transaction was begun by its text
+        if self.is_autocommit():  # a BEGIN statement began it, so the driver may not know of it
             self.change("COMMIT")
         else:
             self.connection.commit()
@@ -86,9 +102,8 @@ class Driver:
         """For after a failure. If this fails too, closing has the same effect."""
         try:
             self.connection.rollback()
-            if (
-                self.is_autocommit() and self.is_in_transaction() is not False
-            ):  # one begun by its text
+            # The driver may not know of a transaction that a BEGIN statement began.
+            if self.is_autocommit() and self.is_in_transaction() is not False:
                 self.change("ROLLBACK")
         except Exception:
             with suppress(Exception):
@@ -99,7 +114,7 @@ class Driver:
         if self.dialect is SQLITE:
             setting = getattr(connection, "autocommit", None)  # since Python 3.12
             return setting if isinstance(setting, bool) else connection.isolation_level is None
-        if hasattr(connection, "get_autocommit"):
+        if self.dialect is MYSQL and hasattr(connection, "get_autocommit"):
             return bool(connection.get_autocommit())
         return bool(connection.autocommit)
 

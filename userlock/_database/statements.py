@@ -1,10 +1,10 @@
 """What a SQL statement does, as far as its text tells."""
 
 import re
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 
-class Kind(Enum):
+class Kind(IntEnum):  # which is quicker to hash than a plain Enum
     READ = auto()
     WRITE = auto()
     SETTING = auto()  # it touches no data, as SET and SAVEPOINT do

@@ -79,6 +79,7 @@ class Versions:
         if not self._first:
             self._accepted, self._seen_at = [(each, each) for each in values], wall_time()
             self._first = values
+            return True
         known = zip(values, self._first, self._accepted, strict=True)
         return all(value == first or value in accepted for value, first, accepted in known)
 
@@ -117,10 +118,10 @@ class Versions:
         )
 
     def _watched(self, rows: Rows) -> list[int]:
-        user, *resources = [rows.get(each, _MISSING) for each in self.ids]
+        user = rows.get(self.ids[0], _MISSING)
         if self.is_whole:
             return [user.version]
-        return [user.whole_version, *[each.version for each in resources]]
+        return [user.whole_version, *[rows.get(each, _MISSING).version for each in self.ids[1:]]]
 
 
 _MISSING = Row()
@@ -143,14 +144,16 @@ def write(driver: Driver, blocks: Iterable[Versions]) -> tuple[Rows, Rows]:
             version, whole_version = new.get(each) or Row(new_version())
             new[each] = Row(version, version if block.is_whole else whole_version)
     ids = sorted(new)  # everybody locks rows in this order, so nobody deadlocks
-    values = [value for each in ids for value in (each, *new[each])]
+    statement = _upsert(driver.dialect, len(ids), all(row.whole_version for row in new.values()))
     if driver.dialect is POSTGRESQL:
         # Left until the commit, a deferred foreign key could wait for a transaction that is
-        # itself waiting for these rows.
-        driver.change("SET CONSTRAINTS ALL IMMEDIATE")
-        rows = driver.query(f"{_upsert(POSTGRESQL, len(ids))} RETURNING id, {_PREVIOUS}", values)
+        # itself waiting for these rows. The values can stand in the text, as they are only our
+        # own hexadecimal digests and integers.
+        literals = tuple([value for each in ids for value in (f"'{each}'", *new[each])])
+        statement = f"{statement.replace('?', '%s') % literals} RETURNING id, {_PREVIOUS}"
+        rows = driver.query_after("SET CONSTRAINTS ALL IMMEDIATE", statement)
     else:
-        driver.change(_upsert(driver.dialect, len(ids)), values)
+        driver.change(statement, [value for each in ids for value in (each, *new[each])])
         rows = driver.query(_select(_PREVIOUS, len(ids)), ids)
     before = _by_id(rows)
     after = {
@@ -167,16 +170,20 @@ def _by_id(rows: Iterable[Sequence[int]]) -> Rows:
     return {str(each): Row(version, whole_version) for each, version, whole_version in rows}
 
 
+@lru_cache(maxsize=64)
 def _select(columns: str, count: int) -> str:
     return f"SELECT id, {columns} FROM userlock_versions WHERE id IN ({', '.join('?' * count)})"
 
 
 @lru_cache(maxsize=64)
-def _upsert(dialect: Dialect, count: int) -> str:
+def _upsert(dialect: Dialect, count: int, is_all_whole: bool) -> str:
     """One statement for new and old rows: on MySQL, UPDATE and then INSERT can deadlock."""
     clause, old, new = "ON CONFLICT (id) DO UPDATE SET", "userlock_versions.{}", "excluded.{}"
     if dialect is MYSQL:
         clause, old, new = "ON DUPLICATE KEY UPDATE", "{}", "VALUES({})"
+    whole_version = new.format("whole_version")
+    if not is_all_whole:  # a hold of some resources leaves it as it is
+        whole_version = f"COALESCE(NULLIF({whole_version}, {NONE}), {old.format('whole_version')})"
     # MySQL assigns from left to right, so the previous values come first.
     return (
         f"INSERT INTO userlock_versions (id, version, whole_version, {_PREVIOUS}, written_at) "
@@ -184,7 +191,6 @@ def _upsert(dialect: Dialect, count: int) -> str:
         f"previous_version = {old.format('version')}, "
         f"previous_whole_version = {old.format('whole_version')}, "
         f"version = {new.format('version')}, "
-        f"whole_version = COALESCE(NULLIF({new.format('whole_version')}, {NONE}), "
-        f"{old.format('whole_version')}), "
+        f"whole_version = {whole_version}, "
         f"written_at = {new.format('written_at')}"
     )

@@ -131,11 +131,16 @@ def rival(db):
 @pytest.fixture
 def statements(monkeypatch):
     """The first word of each statement that userlock itself sends."""
-    sent, execute = [], Driver._execute
+    sent, execute, query_after = [], Driver._execute, Driver.query_after
 
     def noted(self, statement, values):
         sent.append(statement.split()[0])
         return execute(self, statement, values)
 
+    def both_noted(self, *both):
+        sent.extend(each.split()[0] for each in both)
+        return query_after(self, *both)
+
     monkeypatch.setattr(Driver, "_execute", noted)
+    monkeypatch.setattr(Driver, "query_after", both_noted)
     return sent
