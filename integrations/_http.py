@@ -1,4 +1,4 @@
-"""How every HTTP adapter answers in a view's place: a problem document as in RFC 9457."""
+"""What the HTTP adapters share: their problem documents (RFC 9457), and their audits' lines."""
 
 import json
 from http import HTTPStatus
@@ -38,3 +38,12 @@ def problem(status: HTTPStatus, detail: str, more_headers: dict[str, str] | None
         **(more_headers or {}),
     }
     return Problem(status, headers, body)
+
+
+def audit_lines(route: str, kinds: dict[str, str]) -> list[tuple[str, str]]:
+    """`kinds` says how each method is locked, and under "*" how any other is.
+
+    A method gets no line if the reader can infer it: HEAD from GET, and any method from "*".
+    """
+    inferred = dict.fromkeys(METHODS, kinds.get("*")) | {"HEAD": kinds.get("GET")}
+    return [(f"{m} {route}", kind) for m, kind in kinds.items() if kind != inferred.get(m)]

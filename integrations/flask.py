@@ -20,7 +20,7 @@ from . import _idempotency
 from ._checks import check_arguments, check_once
 from ._fingerprint import Fingerprint
 from ._guests import check_cookie_name, user_or_guest
-from ._http import METHODS, Refusal, problem_for
+from ._http import METHODS, Refusal, audit_lines, problem_for
 from ._idempotency import Answer
 
 __all__ = ["FlaskUserLock", "audit"]
@@ -94,28 +94,31 @@ class FlaskUserLock:
 
 
 def audit(app: flask.Flask) -> list[tuple[str, str]]:
-    """Each "METHOD /path", and "locked", "scoped", "read-only" or "unlocked".
+    """List how each view of `app` is locked, as `flask userlock-audit` prints it.
 
-    After them comes each of `rules` that matches no view, as an "unmatched rule".
+    Each line is a name such as "POST /buy", and "locked", "scoped", "read-only" or "unlocked". A
+    route that serves every method has "*" for it, and a further line for each method that is
+    locked differently. HEAD has a line only if it differs from GET, or has a handler of its own.
+
+    At the end comes each of `rules` that has no effect, as an "unmatched rule" or a "shadowed
+    rule".
     """
     found = []
+    names: dict[FlaskUserLock, list[str]] = {lock: [] for lock in _scopes_of(app).values()}
     for route in app.url_map.iter_rules():
         if route.endpoint not in app.view_functions:
             continue  # a redirect, or a rule that only builds URLs
         lock = _lock_for(app, route.endpoint)
+        methods = [m for m in route.methods or ["*", *METHODS] if not _flask_answers(route, m)]
+        kinds = {m: _rule_for(app, lock, route, m).kind if lock else "unlocked" for m in methods}
+        found += audit_lines(route.rule, kinds)
         view_class = getattr(app.view_functions[route.endpoint], "view_class", None)
-        for method in route.methods or ["*"]:
-            is_get = method == "HEAD" and "GET" in (route.methods or ())
-            if (is_get and not hasattr(view_class, "head")) or _flask_answers(route, method):
-                continue
-            kind = _rule_for(app, lock, route, method).kind if lock else "unlocked"
-            found.append((f"{method} {route.rule}", kind))
-    names: dict[FlaskUserLock | None, list[str]] = {}
-    for route in app.url_map.iter_rules():
-        served = [f"{method} {route.rule}" for method in route.methods or METHODS]
-        names.setdefault(_lock_for(app, route.endpoint), []).extend(served)
-    unmatched = [line for lock in names if lock for line in lock._rules.unmatched(names[lock])]
-    return sorted(found) + unmatched
+        if hasattr(view_class, "head") and "GET" in kinds and kinds["GET"] == kinds.get("HEAD"):
+            found.append((f"HEAD {route.rule}", kinds["HEAD"]))
+        if lock:
+            names[lock] += [f"{method} {route.rule}" for method in methods if method != "*"]
+    useless = [line for lock in names for line in lock._rules.unmatched(names[lock])]
+    return sorted(found) + useless
 
 
 @dataclass
@@ -204,10 +207,12 @@ def _note_response(_: flask.Flask, response: flask.Response) -> None:
             exchange.answer = Answer(response.status, [*response.headers], response.get_data())
 
 
+def _scopes_of(app: flask.Flask) -> dict[str, FlaskUserLock]:
+    return app.extensions[_NAME].scopes if _NAME in app.extensions else {}
+
+
 def _lock_for(app: flask.Flask, endpoint: str) -> FlaskUserLock | None:
-    scopes: dict[str, FlaskUserLock] = (
-        app.extensions[_NAME].scopes if _NAME in app.extensions else {}
-    )
+    scopes = _scopes_of(app)
     scope = endpoint.rpartition(".")[0]
     while scope and scope not in scopes:
         scope = scope.rpartition(".")[0]

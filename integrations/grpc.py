@@ -73,7 +73,7 @@ class UserLockInterceptor(grpc.ServerInterceptor):
                 if handler.request_streaming:
                     request = _FirstMessage(request, context)
                 self._take(turn, rule, request, context)
-                if callback and turn.leases:
+                if callback and turn.is_enforced:
                     raise LockUsageError("a non-blocking method would outlive its lock")
                 messages = iter(request) if handler.request_streaming else request
                 arguments = (messages, context, *callback)

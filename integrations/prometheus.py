@@ -1,16 +1,22 @@
 """A listener that keeps Prometheus metrics. No label holds a user."""
 
+import inspect
+import json
 import os
+import struct
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.mmap_dict import MmapedDict
 
 from userlock import Event, EventKind
 
 __all__ = ["PrometheusListener"]
 
+_BREAKER = "userlock_breaker_open"
 _SWEEP_INTERVAL = 10.0
 _MOST_LABELS = 500
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 7.5, 15, 60, 120)
@@ -45,7 +51,7 @@ class PrometheusListener:
         )
         self._swept = (0, 0.0)  # by which process, and when
         self._breakers = Gauge(
-            "userlock_breaker_open",
+            _BREAKER,
             "1 while a server's circuit breaker is open",
             ["server"],
             registry=registry,
@@ -74,11 +80,12 @@ class PrometheusListener:
             return
         self._swept = (os.getpid(), time.monotonic())
         for file in Path(folder).glob("gauge_livemax_*.db"):
-            with suppress(ValueError, OverflowError, OSError):  # not a pid, or another user's
+            # The name may hold no pid, and the file may be another user's, cut short or just gone.
+            with suppress(ValueError, OverflowError, OSError, RuntimeError, struct.error):
                 try:
                     os.kill(int(file.stem.rpartition("_")[2]), 0)
                 except ProcessLookupError:
-                    file.unlink()
+                    _close_breakers_in(file)
 
     def _bounded(self, label: str) -> str:
         """A label that somebody builds from an id would otherwise make series without end."""
@@ -86,3 +93,18 @@ class PrometheusListener:
             self._labels.add(label)
         # A lone surrogate would fail every scrape.
         return label.encode(errors="replace").decode() if label in self._labels else "other"
+
+
+def _close_breakers_in(file: Path) -> None:
+    """A dead worker's file may also have the application's own gauges, which must stay."""
+    values: Any = MmapedDict
+    entries = [entry[:2] for entry in values.read_all_values_from_file(file)]
+    ours = {key: value for key, value in entries if json.loads(key)[0] == _BREAKER}
+    if ours and len(ours) == len(entries):
+        file.unlink()
+    elif any(ours.values()):
+        with closing(values(file)) as writer:
+            # Since version 0.18, the library writes a time with each value.
+            has_time = "timestamp" in inspect.signature(writer.write_value).parameters
+            for key in ours:
+                writer.write_value(key, 0.0, *[0.0] * has_time)

@@ -45,6 +45,13 @@ def ask(hook: ModeHook, user: User, label: str) -> Mode:
     return mode or Mode.ENFORCE
 
 
+def raise_if_enforcing(mode: Mode, error: LockUsageError) -> None:
+    """In the other modes a handler must work as it did without the lock, so this only logs."""
+    if mode is Mode.ENFORCE:
+        raise error
+    log_sparingly("enforcing would fail this request: %s", error)
+
+
 def _named(name: object) -> Mode | None:
     with suppress(ValueError):
         return Mode(name.strip().lower()) if isinstance(name, str) else None

@@ -7,6 +7,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ._api.block import Block
+from ._api.generators import watch_for_drop
 from ._api.lease import Lease
 from ._api.lock import UserLock
 from ._api.ownership import PortableHoldings, owned, with_holdings
@@ -17,6 +18,7 @@ from ._api.transaction import Transaction
 from ._database.base import BaseDatabase
 from ._errors import BadKey, LockBusy, LockUnavailable
 from ._log import log_sparingly
+from ._mode import Mode
 from ._runtime.watched_exit import WatchedExit
 from ._user import UserLike
 
@@ -45,6 +47,15 @@ class Turn:
         self._request: tuple[Any, ...] | None = None  # what the last `take` has locked
         self._holdings = PortableHoldings()
         self._holdings.resume()
+
+    @property
+    def is_enforced(self) -> bool:
+        """Whether it has taken a user in the mode ENFORCE.
+
+        If not, the adapter must not fail a request that would have worked without the lock.
+        """
+        taken = [lease._acquisition for lease in self.leases]
+        return any(each is not None and each.mode is Mode.ENFORCE for each in taken)
 
     def take(
         self,
@@ -119,17 +130,16 @@ class Turn:
                 try:
                     yield
                     # chain() hides close(), which `yield from` would call a second time.
-                    result = yield from body if isinstance(body, Generator) else chain(body)
-                    self._end_run()
-                    return result
+                    return (yield from body if isinstance(body, Generator) else chain(body))
                 finally:
                     if hasattr(body, "close"):
                         body.close()
             finally:
-                self.end()
+                self._finish(is_own_request=not was_dropped())
 
         self.suspend()
         covered = with_holdings(inside, self._holdings)
+        was_dropped = watch_for_drop(covered)
         next(covered)  # a generator that has not started would skip its `finally`
         self._passed_on = True
         return covered
@@ -148,10 +158,13 @@ class Turn:
         for block in self._blocks:
             block.__exit__(None, None, None)
 
-    def _end_run(self) -> None:
-        """Only the request's own thread can see the changes that it has yet to flush."""
-        if self._run is not None:
-            self._run.end()
+    def _finish(self, *, is_own_request: bool = True) -> None:
+        """End the turn, and first give its receipt to the changes that are not flushed yet."""
+        try:
+            if self._run is not None and is_own_request:
+                self._run.end()
+        finally:
+            self.end()
 
     def __enter__(self) -> Self:
         self._entered = True
@@ -159,10 +172,7 @@ class Turn:
 
     def _exit(self, *_: object) -> None:
         if not self._passed_on:
-            try:
-                self._end_run()
-            finally:
-                self.end()
+            self._finish()
         self._exit_watch = None
 
     if TYPE_CHECKING:

@@ -1,40 +1,48 @@
 """The list of views, and how each is locked."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.urls import URLPattern, URLResolver, get_resolver
 
-from .._http import METHODS
+from .._http import METHODS, audit_lines
+from ._routes import all_routes
 from ._settings import configuration
 from ._system_checks import is_installed
 from ._views import View, class_of, handler_of, rule_for
 
 _IMPLIED = ("HEAD", "OPTIONS")
+_USELESS_RULES = {
+    "unmatched rule": "matches no view",
+    "shadowed rule": "matches only views that an earlier rule has matched",
+}
 
 
 def audit(urlconf: str | None = None) -> list[tuple[str, str]]:
-    """Each "METHOD /route", and "locked", "scoped", "read-only" or "unlocked".
+    """List how each view of `urlconf` is locked. The default is the project's `ROOT_URLCONF`.
 
-    A function view serves every method, which is written "*", and has a further line for each
-    method that `RULES` locks differently. At the end comes each rule that matches no view, as an
-    "unmatched rule".
+    Each line is a name such as "POST /buy/", and "locked", "scoped", "read-only" or "unlocked". A
+    function view serves every method, which is written "*", and has a further line for each method
+    that is locked differently. HEAD has a line only if it differs from GET. A route that depends on
+    the language is named as in `LANGUAGE_CODE`, and its rule applies in every language.
+
+    At the end comes each of `RULES` that has no effect, as an "unmatched rule" or a "shadowed
+    rule". It raises `ImproperlyConfigured` if `settings.USERLOCK` is wrong.
     """
-    views = list(_routes(get_resolver(urlconf), "/"))
+    views = all_routes(urlconf)
     if not is_installed():
         return sorted((f"{m} {route}", "unlocked") for route, view in views for m in _methods(view))
     rules, found, names = configuration().rules, [], []
     for route, view in views:
-        kinds = {method: rule_for(view, method, route, rules).kind for method in _methods(view)}
-        served = METHODS if "*" in kinds else [*kinds, *_IMPLIED]
-        for method in [each for each in METHODS if "*" in kinds and each != "HEAD"]:
-            if (kind := rule_for(view, method, route, rules).kind) != kinds["*"]:
-                kinds[method] = kind
-        found += [(f"{method} {route}", kind) for method, kind in kinds.items()]
-        names += [f"{method} {route}" for method in served]
+        listed = _methods(view)
+        served = [m for m in METHODS if "*" in listed or handler_of(view, m)]
+        kinds = {m: rule_for(view, m, route, rules).kind for m in [*listed, *served]}
+        names += [f"{method} {route}" for method in kinds if method != "*"]
+        if "*" not in listed:  # every class answers OPTIONS, so those lines would say nothing
+            kinds.pop("OPTIONS", None)
+        found += audit_lines(route, kinds)
     return sorted(found) + rules.unmatched(names)
 
 
@@ -46,20 +54,11 @@ def check_rules(**_: object) -> list[checks.CheckMessage]:
     with suppress(ImproperlyConfigured):  # which the other check reports
         hint = "`manage.py userlock_audit` lists the names."
         return [
-            checks.Warning(f"The rule {glob!r} matches no view.", hint=hint, id="userlock.W003")
+            checks.Warning(f"The rule {glob!r} {fault}.", hint=hint, id="userlock.W003")
             for glob, kind in audit()
-            if kind == "unmatched rule"
+            if (fault := _USELESS_RULES.get(kind))
         ]
     return []
-
-
-def _routes(resolver: URLResolver, prefix: str) -> Iterator[tuple[str, View]]:
-    for entry in resolver.url_patterns:
-        route = prefix + str(entry.pattern).removeprefix("^")
-        if isinstance(entry, URLPattern):
-            yield route, entry.callback
-        else:
-            yield from _routes(entry, route)
 
 
 def _methods(view: View) -> list[str]:

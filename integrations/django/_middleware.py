@@ -25,6 +25,7 @@ from .._http import Refusal, problem_for
 from . import _once
 from ._freshness import reload_user_and_session
 from ._lost_leases import no_commit_once_lost
+from ._routes import route_of
 from ._settings import configuration
 from ._system_checks import check_set_up
 from ._views import View, answer_to, authenticated, rule_for
@@ -76,8 +77,8 @@ class UserLockMiddleware:
     ) -> HttpResponseBase | None:
         settings = configuration()
         turn: Turn = vars(request)[_TURN]
-        route = request.resolver_match.route if request.resolver_match else ""
-        rule = rule_for(view, request.method or "", f"/{route.removeprefix('^')}", settings.rules)
+        route = route_of(request) if settings.rules else ""
+        rule = rule_for(view, request.method or "", route, settings.rules)
         is_read_only = rule.kind == "read-only"
         seen_as = request if is_read_only else authenticated(request, view, args, kwargs)
 
@@ -153,7 +154,8 @@ class _Stream:
         self._is_cut_off = False
 
     def cut_off(self) -> None:
-        self._is_cut_off = any(lease.locked or lease.degraded for lease in self._turn.leases)
+        is_running = any(lease.locked or lease.degraded for lease in self._turn.leases)
+        self._is_cut_off = is_running and self._turn.is_enforced
         self._turn.end()
 
     def __iter__(self) -> Iterator[bytes]:

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary, WeakSet
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import DBAPIError
 
-from userlock import LockUsageError
 from userlock.adapter import Transaction
 
 from ._used import UsedByCaller
@@ -86,14 +85,11 @@ def _before_statement(
         transaction = transactions[connection] = new_transaction(connection)
     raw = connection.connection.dbapi_connection
     try:  # as driver_of() does, without its cost for each statement
-        needs_transaction = transaction.before_statement(raw, statement)
+        if transaction.before_statement(raw, statement):
+            transaction.before_autocommit(raw)
     except BaseException as error:
         _handle_error(connection, raw, error)
         raise
-    if needs_transaction:
-        raise LockUsageError(
-            "a write under AUTOCOMMIT can't be checked; use a transaction, or locks.unchecked()"
-        )
 
 
 def _before_commit(connection: Connection) -> None:

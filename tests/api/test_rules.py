@@ -77,3 +77,9 @@ def test_an_enforced_user_is_enforced_beside_any_other(connect):
         assert locks.require(7).locked
     with locks.hold(locks.guest("cart")), locks.hold(7) as lease:
         assert lease.locked
+
+
+def test_a_rule_that_earlier_ones_leave_nothing_to_is_reported():
+    rules = Rules(dict.fromkeys(["GET /a", "GET *", "GET /b", "HEAD /a", "* /b"], read_only))
+    names = ["GET /a", "HEAD /a", "GET /b", "POST /b"]
+    assert rules.unmatched(names) == [("GET /b", "shadowed rule"), ("HEAD /a", "shadowed rule")]

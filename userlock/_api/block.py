@@ -10,21 +10,20 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from .._acquisition.acquire import Acquirer
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
-from .._acquisition.states import Step
+from .._acquisition.states import State, Step
 from .._database.base import BaseDatabase
 from .._errors import LockBusy, LockUnavailable, LockUsageError
 from .._events import Event, EventKind
-from .._log import log_sparingly
-from .._mode import Mode, ask
+from .._mode import Mode, ask, raise_if_enforcing
 from .._options import Options
 from .._runtime import blocking
 from .._runtime.clock import now
 from .._runtime.native import caller
 from .._runtime.watched_exit import WatchedExit
 from .._scope import Scope
-from .._user import Guest, User
+from .._user import User
 from .lease import Lease, release, release_later
-from .ownership import Holdings, holdings_of, innermost, owned
+from .ownership import Holdings, holdings_of, mode_of_outer_hold, owned
 
 T = TypeVar("T")
 
@@ -99,11 +98,15 @@ class Block(Generic[T]):
         self._mode = self._choose_mode(self._manager())
 
     def _take_all(self) -> None:
-        if _get_running_loop() is not None:
-            blocking.refuse_asyncio_task()
-        if "eventlet" in sys.modules:
-            blocking.refuse_late_eventlet_patch()
         manager, owner, leases = self._manager(), caller(), self._leases
+        try:
+            if _get_running_loop() is not None:
+                blocking.refuse_asyncio_task()
+            if "eventlet" in sys.modules:
+                blocking.refuse_late_eventlet_patch()
+        except LockUsageError as error:  # a wait would block others, but only ENFORCE waits
+            self._mode = self._mode or self._choose_mode(manager)
+            raise_if_enforcing(self._mode, error)
         mine = holdings_of(owner)
         holdings = mine[-1].leases
         if not self._users:
@@ -160,14 +163,12 @@ class Block(Generic[T]):
 
     def _choose_mode(self, manager: LockManager) -> Mode:
         """A nested hold keeps the outer one's, so that a switch never splits a request."""
-        outer = innermost(manager.namespace)
-        # A visitor chooses its cookie, and so could choose the mode of a real user's hold.
-        if outer and not isinstance(outer.user, Guest):
-            return outer.mode
+        if (mode := mode_of_outer_hold(manager)) is not None:
+            return mode
         if isinstance(manager.mode, Mode):
             return manager.mode
         modes = [ask(manager.mode, user, self._options.label) for user in self._users.values()]
-        return min(modes, key=_STRICTEST_FIRST.index)
+        return min(modes, key=_STRICTEST_FIRST.index, default=Mode.OFF)
 
     def _reenter(self, key: str, manager: LockManager, owner: object, mine: list[Holdings]) -> bool:
         # No generator here: an interrupt that lands in an abandoned one's clean-up is swallowed.
@@ -177,22 +178,20 @@ class Block(Generic[T]):
                 outer = lease
         if not isinstance(outer, Lease) or (acquisition := outer._acquisition) is None:
             return False
-        held, wanted = (
-            acquisition.request.scope,
-            Scope(self._options.resources, self._options.shared),
-        )
-        if not held.covers(wanted):
+        if acquisition.state is State.UNLOCKED and outer._manager is not manager:
+            return False  # another UserLock's mode took no lock, and this one's may want it
+        held = acquisition.request.scope
+        wanted = Scope(self._options.resources, self._options.shared)
+        if not (is_covered := held.covers(wanted)):
             message = (
                 f"the caller holds {held} of {key!r} and asks for {wanted}, which could deadlock; "
                 "ask for all of it in the outer block"
             )
-            if acquisition.mode is Mode.ENFORCE:
-                raise acquisition.error(LockUsageError, message)
-            log_sparingly("enforcing would fail this request: %s", message)
+            raise_if_enforcing(acquisition.mode, acquisition.error(LockUsageError, message))
         outer._check_may_go_on()
         inner = Lease(outer._manager, manager.namespace, owner, mine[-1].leases, acquisition)
         self._leases[key] = inner
-        inner._versions = outer._versions
+        inner._versions, inner._is_covered = outer._versions, is_covered
         if self._database is not None:
             _check_commits(self._database, inner, acquisition)
         if is_in := acquisition.add_lease(inner):
@@ -246,4 +245,5 @@ def _is_in_order(key: str, namespace: str) -> bool:
     This looks at every lease of the caller's, so it is put off until `key` proves busy.
     """
     held = [lease._acquisition for lease in owned(namespace)]
-    return False not in [key > each.request.key for each in held if each]
+    keys = [each.request.key for each in held if each and each.state is not State.UNLOCKED]
+    return key > max(keys, default="")

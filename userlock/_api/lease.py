@@ -16,8 +16,8 @@ class Lease:
     """One block's hold on one user. `UserLock` makes these; nothing here asks Redis."""
 
     __slots__ = (
-        "_acquisition", "_holdings", "_is_open", "_left_intact", "_manager", "_namespace", "_owner",
-        "_versions", "_waited",
+        "_acquisition", "_holdings", "_is_covered", "_is_open", "_left_intact", "_manager",
+        "_namespace", "_owner", "_versions", "_waited",
     )  # fmt: skip
 
     def __init__(
@@ -36,6 +36,7 @@ class Lease:
         self._versions: Versions | None = None  # None unless its commits are checked
         self._waited = 0.0
         self._is_open = True
+        self._is_covered = True  # False if it asked for more than the hold that it re-entered
         self._left_intact = False  # it ended inside another block, so a later loss is not its own
 
     @property
@@ -48,7 +49,7 @@ class Lease:
         """False when anonymous, failed open, released or lost, or when its mode took no lock."""
         if not self._is_open or self._acquisition is None or self.lost:
             return False
-        return self._acquisition.state is State.HELD
+        return self._is_covered and self._acquisition.state is State.HELD
 
     @property
     def degraded(self) -> bool:
@@ -90,7 +91,7 @@ class Lease:
     def __repr__(self) -> str:
         if self._acquisition is None:
             return "<Lease anonymous>"
-        state = "degraded" if self.degraded else "locked"
+        state = "degraded" if self.degraded else "locked" if self.locked else "unlocked"
         state = "lost" if self.lost else state if self._is_open else "released"
         return f"<Lease {self._acquisition.request.key!r} {state}>"
 

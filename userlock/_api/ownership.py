@@ -6,8 +6,11 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from .._acquisition.acquisition import Acquisition
+from .._acquisition.manager import LockManager
 from .._errors import LockUsageError
+from .._mode import Mode, raise_if_enforcing
 from .._runtime.native import caller
+from .._user import Guest
 from .lease import Lease
 
 Y = TypeVar("Y")
@@ -67,16 +70,21 @@ def owned(namespace: str | None = None) -> list[Lease]:
     ]
 
 
-def innermost(namespace: str) -> Acquisition | None:
-    """The caller's newest one. It looks no further, as the caller may have thousands."""
+def mode_of_outer_hold(manager: LockManager) -> Mode | None:
+    """The mode of the caller's newest hold through this `UserLock`, if it has one.
+
+    A guest's does not count: a visitor chooses its cookie, and so could choose the mode of a real
+    user's hold. This does not use `owned`, as the caller may have thousands of leases.
+    """
     owner_id = id(caller())
     for holdings in reversed(_holdings.get()):
         while holdings.owner_id == owner_id:
             with suppress(RuntimeError):  # another thread has just released one, so look again
                 for lease in reversed(holdings.leases):
                     found = lease._acquisition
-                    if found and lease._namespace == namespace and _has_entered_here(found):
-                        return found
+                    is_ours = found and lease._manager is manager and _has_entered_here(found)
+                    if found and is_ours and not isinstance(found.user, Guest):
+                        return found.mode
                 break
     return None
 
@@ -146,11 +154,11 @@ def _adopt(holdings: Holdings, owner: object) -> None:
     for lease in leases:
         acquisition = lease._acquisition
         if lease._owner is not owner and acquisition and acquisition.leases - leases.keys():
-            raise acquisition.error(
-                LockUsageError,
+            message = (
                 f"this generator shares its hold on {acquisition.request.key!r} with another "
-                "block, so only the thread or greenlet that started it may resume it",
+                "block, so only the thread or greenlet that started it may resume it"
             )
+            raise_if_enforcing(acquisition.mode, acquisition.error(LockUsageError, message))
     for lease in leases:
         lease._owner = owner
     holdings.owner_id = id(owner)

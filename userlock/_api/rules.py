@@ -29,13 +29,22 @@ class Rules:
         return []
 
     def unmatched(self, names: Iterable[str]) -> list[tuple[str, str]]:
-        """An audit's lines for the rules that match none of these names."""
-        names = list(names)
-        return [
-            (given, "unmatched rule")
-            for given, glob, _ in self._rules
-            if not any(_matches(glob, name) for name in names)
-        ]
+        """Return an audit's lines for the rules that apply to none of these names.
+
+        Each is the rule's glob and a reason: an "unmatched rule" matches no name, and a "shadowed
+        rule" matches only names that earlier rules have matched.
+        """
+        names, lines = list(names), []
+        taken: set[str] = set()
+        for given, glob, _ in self._rules:
+            matched = {name for name in names if _matches(glob, name)}
+            if matched <= taken:
+                lines.append((given, "shadowed rule" if matched else "unmatched rule"))
+            taken |= matched
+        return lines
+
+    def __len__(self) -> int:
+        return len(self._rules)
 
 
 def _matches(glob: str, name: str) -> bool:

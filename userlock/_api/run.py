@@ -12,6 +12,7 @@ from .._errors import AnswerLost, BadKey, KeyReused, LockUsageError
 from .._events import Event, EventKind
 from .._log import log
 from .._once import Codec, Once, digest_of, key_text
+from .generators import watch_for_drop
 from .lease import Lease
 from .rule import Rule
 
@@ -252,7 +253,9 @@ def _ending(run: Run, generator: Generator[Any, Any, Any]) -> Generator[Any, Any
             yield
             return (yield from generator)
         finally:
-            run.end()
+            (run._detach if was_dropped() else run.end)()
 
-    next(started := inside())  # a generator that has not started would skip its `finally`
+    started = inside()
+    was_dropped = watch_for_drop(started)
+    next(started)  # a generator that has not started would skip its `finally`
     return started

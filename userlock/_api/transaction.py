@@ -13,6 +13,7 @@ from .._database.receipts import Found, Receipt
 from .._database.statements import Kind, kind_of
 from .._database.versions import Versions
 from .._errors import LockUsageError
+from .._mode import Mode, raise_if_enforcing
 from .ownership import owned
 
 _is_unchecked = ContextVar("userlock.unchecked", default=False)
@@ -72,7 +73,7 @@ class Transaction:
     def before_statement(self, connection: Any, statement: str) -> bool:
         """Returns True for a write that needs a check, and that autocommit would leave without.
 
-        The caller must then refuse it, or run it in a transaction.
+        The caller must then run it in a transaction, or else call `before_autocommit`.
         """
         kind = kind_of(statement)
         if kind is Kind.SETTING and self._dialect == "sqlite":
@@ -121,6 +122,30 @@ class Transaction:
             for block in rival_of:
                 block.refuse()
             raise rival_of[0].refusal()
+
+    def before_autocommit(self, connection: Any) -> None:
+        """Call this if `before_statement` returned True, and the write can't get a transaction.
+
+        It raises `LockUsageError` in the mode ENFORCE. In the other modes the write must work as
+        it did without the lock, so its versions and receipts are committed just ahead of it.
+        That raises `LockLost` if another run has committed for the request's key.
+        """
+        is_enforced = any(each.is_enforced for each in self._blocks)
+        message = (
+            "a write under AUTOCOMMIT can't be checked; use a transaction, or locks.unchecked()"
+        )
+        raise_if_enforcing(Mode.ENFORCE if is_enforced else Mode.OBSERVE, LockUsageError(message))
+        driver = self._driver(connection)
+        try:
+            driver.change("BEGIN")
+            self._kinds.add(Kind.BEGIN)
+            self.before_commit(connection)
+            driver.commit()
+        except BaseException:
+            driver.roll_back()
+            raise
+        finally:
+            self._start_afresh()
 
     def prune(self, connection: Any, set_up: str) -> int:
         """Delete old versions and expired receipts, on an idle connection. Returns how many."""

@@ -1,6 +1,7 @@
 """Only ENFORCE refuses a conflicting commit, and a key commits once in every mode."""
 
 import pytest
+from sqlalchemy import text
 from sqlalchemy.orm import Session
 
 from tests.support.actors import Task
@@ -76,3 +77,41 @@ def test_what_a_mode_hook_has_read_is_stale_like_any_earlier_read(open_bank, riv
     with Session(bank.engine) as session, Turn() as turn:
         turn.take(bank.locks, Rule("buy"), lambda: 1024)
         assert (len(read), session.get(Wallet, 1024).gold) == (1, bank.gold()) != (1, 0)
+
+
+def credit_under_autocommit(bank):
+    with bank.engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+        for _ in range(2):
+            connection.execute(text("UPDATE wallets SET gold = gold + 1 WHERE id = 1024"))
+
+
+@pytest.mark.only("postgresql", "mysql-rr", "sqlite", "sqlalchemy")
+def test_a_write_under_autocommit_runs_and_changes_the_version(
+    open_bank, rival, db, events, caplog, mode
+):
+    bank = open_bank(mode=mode, on_event=events.append)
+    with bank.locks.hold(1024):
+        bank.gold()
+        rival()
+        rivals_version = db.sql("SELECT version FROM userlock_versions")
+        credit_under_autocommit(bank)
+    assert db.sql("SELECT version FROM userlock_versions") != rivals_version
+    assert (db.gold(), [e.kind for e in events].count("conflicted")) == (102, 1)
+    assert "enforcing would fail" in caplog.text
+
+
+@pytest.mark.only("postgresql", "mysql-rr", "sqlite", "sqlalchemy")
+def test_a_key_commits_once_under_autocommit(open_bank, db, mode):
+    bank, runs = open_bank(mode=mode), []
+
+    @bank.locks.guard(user=lambda key: 1024, once="key")
+    def buy(key):
+        runs.append(key)
+        if len(runs) == 1:
+            Task(buy, key).result()
+        credit_under_autocommit(bank)
+        return "bought"
+
+    with pytest.raises(LockLost):
+        buy("k")
+    assert (buy("k"), len(runs), db.gold()) == ("bought", 2, 2)

@@ -156,12 +156,13 @@ def test_markers_on_the_servicer_and_its_methods(serve, locks):
         assert status_of(lambda: serve(Servicer().gift)(ME)) == StatusCode.RESOURCE_EXHAUSTED
 
 
-def test_a_non_blocking_method_is_refused(serve):
+def test_a_non_blocking_method_is_refused_when_enforcing(serve, connect):
     def method(request, context, send):
         send(None)
 
     method.experimental_non_blocking = True
     assert status_of(lambda: serve(method, "unary_stream")(ME)) == StatusCode.INTERNAL
+    assert list(serve(method, "unary_stream", connect("memory://", mode="observe"))(ME)) == []
 
 
 def test_a_rule_marks_a_method_by_its_name(serve, locks):

@@ -42,6 +42,25 @@ def test_flask_rules_show_in_the_audit_and_apply(locks):
         assert [r.status_code for r in [*responses, client.get("/claim")]] == [200, 200, 429, 429]
 
 
+def test_flasks_audit_agrees_with_what_each_method_meets(locks):
+    app = flask.Flask(__name__, static_folder=None)
+    rules = dict.fromkeys(["HEAD /page", "GET /any", "HEAD /any"], read_only)
+    FlaskUserLock(locks, user=lambda: USER, rules=rules).init_app(app)
+    app.add_url_rule("/page", "page", lambda: "ok")
+    app.url_map.add(werkzeug.routing.Rule("/any", endpoint="page"))
+    assert audit(app) == [
+        ("* /any", "locked"),
+        ("GET /any", "read-only"),
+        ("GET /page", "locked"),
+        ("HEAD /page", "read-only"),
+        ("HEAD /any", "shadowed rule"),
+    ]
+    requests = [("POST", "/any"), ("GET", "/any"), ("GET", "/page"), ("HEAD", "/page")]
+    with Holder(locks):
+        statuses = [app.test_client().open(to, method=m).status_code for m, to in requests]
+    assert statuses == [429, 200, 429, 200]
+
+
 @pytest.mark.parametrize("framework", ["flask", "wsgi"])
 def test_a_guest_is_locked_by_its_cookie(locks, framework):
     if framework == "flask":
@@ -75,24 +94,32 @@ def test_conflicts_are_counted_by_the_holders_label(locks, server, connect):
     assert registry.get_sample_value("userlock_conflicts_total", labels) == 1
 
 
-def test_a_killed_workers_open_breaker_is_forgotten(tmp_path):
+@pytest.mark.parametrize(
+    ("has_gauge", "after"), [(False, "None None"), (True, "0.0 7.0")], ids=["alone", "with a gauge"]
+)
+def test_a_killed_workers_open_breaker_is_forgotten_and_nothing_else(tmp_path, has_gauge, after):
     script = """
 import os, sys
-from prometheus_client import CollectorRegistry, multiprocess
+from prometheus_client import CollectorRegistry, Gauge, multiprocess
 from userlock import Event, EventKind
 from userlock.integrations.prometheus import PrometheusListener
 
+if sys.argv[1:] == ["breaker_opened", "True"]:
+    Gauge("peak", "The application's own", multiprocess_mode="livemax").set(7)
 PrometheusListener()(Event(EventKind(sys.argv[1]), label="redis"))
 multiprocess.MultiProcessCollector(scraped := CollectorRegistry())
-print(scraped.get_sample_value("userlock_breaker_open", {"server": "redis"}), flush=True)
+value = scraped.get_sample_value
+print(value("userlock_breaker_open", {"server": "redis"}), value("peak"), flush=True)
 os._exit(0)
 """
     settings = {"env": {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}, "text": True, "cwd": tmp_path}
     seen = [
-        subprocess.check_output([sys.executable, "-c", script, kind], **settings).strip()
+        subprocess.check_output(
+            [sys.executable, "-c", script, kind, str(has_gauge)], **settings
+        ).strip()
         for kind in ("breaker_opened", "acquired")
     ]
-    assert seen == ["1.0", "None"]
+    assert (seen[0].split()[0], seen[1]) == ("1.0", after)
 
 
 def test_the_settings_for_a_browsers_site_on_sync_workers(gunicorn, server, connect):

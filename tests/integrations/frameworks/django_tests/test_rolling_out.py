@@ -2,26 +2,30 @@
 
 import subprocess
 import sys
+from contextlib import closing, nullcontext
 
 import pytest
 
-from tests.support.django_project import TOKEN, gold, ok
+from tests.support.django_project import MIDDLEWARE, TOKEN, gold, ok
 
 # isort: split
 import celery
 from bank.models import Player
+from django.conf.urls.i18n import i18n_patterns
 from django.core.checks import run_checks
+from django.core.handlers.wsgi import WSGIHandler
 from django.db import connections, transaction
 from django.db.backends.signals import connection_created
-from django.http import HttpResponse
-from django.test import Client, override_settings
+from django.http import HttpResponse, StreamingHttpResponse
+from django.test import Client, RequestFactory, override_settings
 from django.urls import include, path, re_path
+from django.utils import translation
 from django.views import View
 from rest_framework.decorators import api_view
 
 from tests.support import USER, until
 from tests.support.actors import Holder
-from userlock import locking, read_only
+from userlock import LockLost, locking, read_only
 from userlock.integrations.celery import UserLockTask
 from userlock.integrations.django import audit, get_locks
 from userlock.testing import assert_runs_in_turn
@@ -51,6 +55,40 @@ def test_rules_show_in_the_audit_and_the_checks_and_apply(configure, client, loc
         requests = [("GET", "item/1"), ("HEAD", "item/1"), ("POST", "item/1"), ("GET", "basket/")]
         statuses = [client.generic(method, f"/shop/{to}").status_code for method, to in requests]
     assert statuses == [200, 200, 429, 429]
+
+
+@pytest.mark.parametrize("active", ["en", "fr"])
+def test_a_rule_applies_in_every_language(configure, client, locks, active):
+    rules = dict.fromkeys(["GET /en/pay/", "GET /fr/pay/", "HEAD /en/pay/"], read_only)
+    middleware = ["django.middleware.locale.LocaleMiddleware", *MIDDLEWARE]
+    languages = {"LANGUAGE_CODE": "en-us", "LANGUAGES": [("en", "English"), ("fr", "French")]}
+    configure(*i18n_patterns(path("pay/", Basket.as_view())), middleware=middleware, RULES=rules)
+    with override_settings(**languages), translation.override(active):
+        assert audit() == [
+            ("GET /en/pay/", "read-only"),
+            ("POST /en/pay/", "locked"),
+            ("GET /fr/pay/", "unmatched rule"),
+            ("HEAD /en/pay/", "shadowed rule"),
+        ]
+        assert [each.id for each in run_checks(tags=["userlock"])] == ["userlock.W003"] * 2
+        with Holder(locks):
+            assert client.get(f"/{active}/pay/").status_code == 200
+
+
+def test_a_rule_for_head_shows_in_the_audit(configure):
+    configure(ok, path("basket/", Basket.as_view()), RULES={"HEAD *": read_only})
+    assert [name for name, kind in audit() if kind == "read-only"] == ["HEAD /", "HEAD /basket/"]
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_only_enforcing_cuts_off_a_stream_that_outlives_its_lock(configure, client, mode):
+    configure(lambda request: StreamingHttpResponse(iter([b"late"])), MODE=mode)
+    cookie = f"sessionid={client.session.session_key}"
+    environ = RequestFactory().get("/", headers={"Cookie": cookie}).environ
+    first, second = (WSGIHandler()(dict(environ), lambda *_: None) for _ in range(2))
+    with closing(first), closing(second):
+        with pytest.raises(LockLost) if mode == "enforce" else nullcontext():
+            assert list(first) == [b"late"]
 
 
 def test_a_guest_is_locked_by_its_cookie(configure, client):
