@@ -32,15 +32,25 @@ _wrappers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stubs only
-    """A base class. Set its four settings in a subclass, or in `@app.task(...)`."""
+    """A base class for Celery tasks that run under their user's lock.
+
+    Set `locks` and `user` in a subclass, or in `@app.task(base=UserLockTask, ...)`. Without them, a
+    call raises `LockUsageError`. If the user is busy or Redis is down, the job goes back to its
+    queue without spending the task's own retries. A direct or eager call raises the `LockBusy` or
+    `LockUnavailable` instead.
+    """
 
     locks: UserLock | None = None
+    """The `UserLock` that the user's requests take too."""
     user: Any = None
-    """Names one of the task's parameters, or is called with its arguments."""
+    """The name of the parameter that has the user, or a function of the task's arguments."""
     max_requeues: int | str | None = 100
-    """How often a refused job goes back to its queue before it fails. None: without end."""
+    """How often a refused job goes back to its queue before it fails. None sets no limit."""
     requeue_delay: float | str = 1.0
-    """Seconds. It doubles each time, up to a minute, and is jittered down to half."""
+    """The seconds before a refused job is tried again.
+
+    It doubles each time, up to a minute, and each delay is cut by up to half at random.
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Another base's `__call__` may come first and go straight to `run`, as Flask's does."""

@@ -30,12 +30,20 @@ _WHOLE_APP = ""
 
 
 class FlaskUserLock:
-    """Takes the lock of `user()` after every `before_request` hook, just before the view.
+    """Runs each view under its user's lock from `locks`, once `init_app` has been called.
 
-    `on_locked()` then drops what those hooks loaded, as `db.session.rollback` does.
-    `on_refusal(error)` may give a response in place of the 429 or 503. With `once`, a request that
-    repeats an `Idempotency-Key` gets the first one's response. With `guest_cookie`, a request that
-    has no user is locked under that cookie. `rules` marks views by the names that `audit` gives.
+    The lock is taken after every `before_request` hook, and kept until the response is complete. A
+    busy user gets a 429, and a 503 means that Redis is down. A wrong argument raises
+    `LockUsageError`.
+
+    - `user()` gives the request's user, or None if it is anonymous and needs no lock.
+    - `on_locked()` runs between the lock and the view, to drop what the hooks have loaded, as
+      `db.session.rollback` does.
+    - `on_refusal(error)` may give a response in place of the 429 or 503.
+    - `once` makes a request that repeats an `Idempotency-Key` get the first one's response. It is
+      True or a `Once`, and needs a lock that has a `database`.
+    - `guest_cookie` names a cookie under which a request without a user is locked.
+    - `rules` maps globs over the names that `audit` gives to `read_only` or `locking(...)`.
     """
 
     def __init__(
@@ -60,7 +68,11 @@ class FlaskUserLock:
         self._on_refusal = on_refusal
 
     def init_app(self, target: flask.Flask | flask.Blueprint) -> None:
-        """Cover all its views, also those added later. A blueprint's lock wins over its app's."""
+        """Lock all the views of an app or a blueprint, also those that are added later.
+
+        A blueprint's lock wins over its app's. It raises `LockUsageError` if `target` has another
+        `FlaskUserLock` already.
+        """
         if isinstance(target, flask.Blueprint):
             target.record(lambda s: self._cover(s.app, f"{s.name_prefix}.{s.name}".lstrip(".")))
         else:
@@ -198,7 +210,7 @@ def _note_response(_: flask.Flask, response: flask.Response) -> None:
             response.make_sequence()  # the page of an abort() only looks like a stream
         exchange.body_needs_lock = is_locked and (response.is_streamed or has_callbacks)
         if exchange.run is not None and exchange.run.is_replay:
-            # after_request has had its say in the first answer, and may have set a cookie now.
+            # The kept answer has been through after_request, so undo what that has done again.
             response.status, headers, body = exchange.run.answer
             response.set_data(body)
             response.headers.clear()

@@ -31,11 +31,18 @@ _SHAPES = {
 
 
 class UserLockInterceptor(grpc.ServerInterceptor):
-    """Holds the lock of `user(request, context)` until the last response. List it last.
+    """Runs each method under its user's lock from `locks`, until the last response.
 
-    `on_refusal(request, context, error)` may abort the call with a status of your own. With
-    `once`, a call that repeats the metadata `idempotency-key` gets the first one's reply.
-    `rules` marks methods by their full names, such as "/shop.Shop/Buy".
+    List it last among the interceptors. A busy user gets RESOURCE_EXHAUSTED, and UNAVAILABLE means
+    that Redis is down. A wrong argument raises `LockUsageError`.
+
+    - `user(request, context)` gives the call's user, or None if it is anonymous and needs no lock.
+      For a stream of requests, it gets the fields of the first.
+    - `on_refusal(request, context, error)` may abort a refused call with a status of your own.
+    - `once` makes a call that repeats the metadata `idempotency-key` get the first one's reply. It
+      is True or a `Once`, and needs a lock that has a `database`.
+    - `rules` maps globs over full names, such as "/shop.Shop/Buy", to `read_only` or
+      `locking(...)`.
     """
 
     def __init__(
@@ -57,6 +64,7 @@ class UserLockInterceptor(grpc.ServerInterceptor):
     def intercept_service(
         self, continuation: Callable[..., Any], handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
+        """Return the method's handler wrapped in the lock. gRPC calls this for each call."""
         # This runs on the server's one polling thread, so the lock is taken in the wrapper.
         handler = continuation(handler_call_details)
         if handler is None:

@@ -12,7 +12,11 @@ _REFUSALS = (EventKind.BUSY, EventKind.UNAVAILABLE)
 
 
 class OpenTelemetryListener:
-    """Adds a span `userlock.wait` under the current one, and a span `userlock.lost` for a loss."""
+    """Give it to a `UserLock` as `on_event`, to see each wait in the request's trace.
+
+    It adds a span `userlock.wait` under the current one, and a span `userlock.lost` for a lost
+    lease. `tracer_provider` defaults to the global one.
+    """
 
     def __init__(self, tracer_provider: trace.TracerProvider | None = None) -> None:
         self._tracer = trace.get_tracer("userlock", tracer_provider=tracer_provider)

@@ -30,7 +30,12 @@ _ENDS_A_WAIT = (
 
 
 class PrometheusListener:
-    """Make one for each registry, and give it to every `UserLock` as `on_event`."""
+    """Give it to a `UserLock` as `on_event`, to keep the lock's metrics in `registry`.
+
+    They are `userlock_events_total`, `userlock_conflicts_total`, `userlock_wait_seconds`,
+    `userlock_hold_seconds` and `userlock_breaker_open`. Make one listener for each registry and
+    share it between locks, since a second one raises Prometheus's `ValueError`.
+    """
 
     def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
         self._labels: set[str] = set()

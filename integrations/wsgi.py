@@ -20,12 +20,18 @@ __all__ = ["UserLockMiddleware"]
 
 
 class UserLockMiddleware:
-    """Holds the lock of `user(environ)` until the body is finished or closed.
+    """Runs `app` under each user's lock from `locks`, until the body is finished or closed.
 
-    Put it inside the middleware that authenticates. `on_refusal(environ, error)` may give a WSGI
-    application that answers in place of the 429 or 503. With `once`, a request that repeats an
-    `Idempotency-Key` gets the first one's response. With `guest_cookie`, a request that has no user
-    is locked under that cookie.
+    Put it inside the middleware that authenticates. A busy user gets a 429, and a 503 means that
+    Redis is down. A wrong argument raises `LockUsageError`.
+
+    - `user(environ)` gives the request's user, or None if it is anonymous and needs no lock.
+    - `read_only(environ)` says whether the request may run without the lock.
+    - `on_refusal(environ, error)` may give a WSGI application that answers in place of the 429 or
+      503.
+    - `once` makes a request that repeats an `Idempotency-Key` get the first one's response. It is
+      True or a `Once`, and needs a lock that has a `database`.
+    - `guest_cookie` names a cookie under which a request without a user is locked.
     """
 
     def __init__(
@@ -113,7 +119,7 @@ def _record(
         send = start_response(status, headers, *error)
 
         def write(data: bytes) -> None:
-            head.clear()  # what goes this way is a stream
+            head.clear()  # a body that is sent through write() can't be kept
             send(data)
 
         return write

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class UserLockError(Exception):
-    """The base of userlock's errors. A fact that does not apply is None."""
+    """The base of userlock's errors. An attribute that does not apply to an error is None."""
 
     def __init__(
         self,
@@ -23,28 +23,35 @@ class UserLockError(Exception):
     ) -> None:
         super().__init__(message)
         self.user = user
+        """The `User` whom the error is about."""
         self.key = key
+        """The Redis key of that user's lock."""
         self.label = label
+        """The label of the block that got the error. By default it is the handler's name."""
         self.waited = waited
+        """The seconds that the block had waited for its lock."""
 
 
 class LockBusy(UserLockError):
     """This block did not run, because the user is busy. Try again later."""
 
     holders: "Sequence[Contender]" = ()
-    """Who was in the way, as `inspect` has them."""
+    """The requests that were in the way, as `UserLock.inspect` describes them."""
 
 
 class LockTimeout(LockBusy):
-    """The wait ran out."""
+    """This block did not run, because the user was still busy when its `wait` ran out."""
 
 
 class QueueFull(LockBusy):
-    """`max_waiters` requests are already waiting for this user."""
+    """This block did not run, because `max_waiters` requests already wait for its user."""
 
 
 class WouldDeadlock(LockBusy):
-    """The user is busy, and waiting while holding another user could deadlock."""
+    """This block did not run, because waiting for its user inside another hold could deadlock.
+
+    Take both users at once with `hold_all`, or with `also=`.
+    """
 
 
 class LockUnavailable(UserLockError):
@@ -52,7 +59,10 @@ class LockUnavailable(UserLockError):
 
 
 class LockLost(UserLockError):
-    """The lease ended before its block did."""
+    """The lease ended before its block did, or a commit was refused and rolled back.
+
+    Another request of this user may have run meanwhile, and part of this block has run.
+    """
 
 
 class LockUsageError(UserLockError):

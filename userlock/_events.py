@@ -11,36 +11,59 @@ from ._user import User
 
 
 class EventKind(StrEnum):
+    """What an `Event` reports. A member equals its name in lower case."""
+
     ACQUIRED = "acquired"
+    """A block is about to run under its lock."""
     RELEASED = "released"
+    """A block has ended that began with ACQUIRED, FAILED_OPEN or OVERLAPPED."""
     BUSY = "busy"
+    """A request was refused because its user is busy. The cause is its `LockBusy`."""
     LOST = "lost"
+    """A lease ended before its block did. The cause is a `LockLost`."""
     UNAVAILABLE = "unavailable"
+    """A request was refused because Redis is down. The cause is its `LockUnavailable`."""
     FAILED_OPEN = "failed_open"
+    """A block is about to run without its lock, as Redis is down. The cause is Redis's error."""
     ANONYMOUS = "anonymous"
+    """A request takes no lock because it has no user."""
     READ_ONLY = "read_only"
+    """A request takes no lock because its handler is read-only."""
     OVERLAPPED = "overlapped"
+    """A block is about to run beside a holder, in the mode OBSERVE.
+
+    The cause is the `LockBusy` that it would have met.
+    """
     SKIPPED = "skipped"
+    """A block is about to run without its lock, in the mode OFF."""
     CONFLICTED = "conflicted"
+    """A commit went through that ENFORCE would have refused. It is reported when the block ends."""
     REPLAYED = "replayed"
+    """A repeated request gets the first one's answer, and its handler does not run."""
     BREAKER_OPENED = "breaker_opened"
+    """A server keeps failing, so requests stop waiting for it. The cause is Redis's error."""
     BREAKER_CLOSED = "breaker_closed"
+    """A server whose breaker was open answers again, or the lock has been closed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """`waited` and `held` are seconds. A breaker's `label` names its server.
-
-    `blocked_by` is the label of the holder that was in the request's way, if one was.
-    """
+    """Something that happened to a request or a server, as `on_event` listeners get it."""
 
     kind: EventKind
+    """What happened."""
     user: User | None = None
+    """Whose request it was. It is None if anonymous or read-only, and for a breaker's event."""
     label: str = ""
+    """The request's label, which by default is its handler's name. A breaker's names its server."""
     waited: float = 0.0
+    """The seconds that the request waited for its lock."""
     held: float = 0.0
+    """The seconds that the block had run when it ended or lost its lock."""
     cause: BaseException | None = None
+    """The error behind the event, if there is one."""
     blocked_by: str | None = None
+    """The label of the holder that was in the request's way, or None if nobody was."""
 
 
 Listener: TypeAlias = Callable[[Event], object]

@@ -15,11 +15,11 @@ class Mode(StrEnum):
     """What the lock does to a request. A member equals its name in lower case."""
 
     ENFORCE = "enforce"
-    """It waits for its user's lock, and a conflicting commit is refused."""
+    """A request waits for its user's lock, and a conflicting commit is refused."""
     OBSERVE = "observe"
-    """It takes the lock if that is free, and otherwise runs at once and reports the overlap."""
+    """A request takes the lock if that is free, and otherwise runs at once and is reported."""
     OFF = "off"
-    """It runs, and sends nothing to Redis."""
+    """A request runs at once, and sends nothing to Redis."""
 
 
 ModeHook: TypeAlias = Callable[[User, str], Mode | str | None]

@@ -17,23 +17,31 @@ MAX_KEY_LENGTH = 255
 
 
 class Codec(Protocol):
-    """As the `json` module is."""
+    """Turns an answer into text or bytes and back, as the `json` module does."""
 
-    def dumps(self, value: Any, /) -> str | bytes: ...
+    def dumps(self, value: Any, /) -> str | bytes:
+        """Return the text or bytes to keep for `value`."""
 
-    def loads(self, encoded: Any, /) -> Any: ...
+    def loads(self, encoded: Any, /) -> Any:
+        """Return the value for which `dumps` gave `encoded`."""
 
 
 class Once:
     """Makes a repeated request get the first one's answer, without running the handler again.
 
-    `key` and `payload` each name a parameter of the handler, or are called with its arguments. A
-    key of None means an ordinary request, unless one is `required`. A repeat whose payload differs
-    from the first request's raises `KeyReused`. Answers go through `codec`, and are kept for `keep`
-    seconds. If the first request committed but left no answer, `recover` is called like the handler
-    and its result is kept; without it, the repeat raises `AnswerLost`.
+    Give it as `once=` to a guard, a marker or an adapter whose `UserLock` has a `database`. A wrong
+    argument raises `LockUsageError`.
 
-    Without `key`, it sets the options of the `Idempotency-Key` header.
+    - `key` names a parameter of the handler, or is a function that is called with its arguments. It
+      gives an int, a UUID, 1 to 255 characters, or None for an ordinary request. Without `key`,
+      this sets the options of the `Idempotency-Key` header.
+    - `payload` gives, in the same way, what a repeat must match. One that differs raises
+      `KeyReused`.
+    - `codec` encodes the answer. It is anything with `dumps` and `loads`.
+    - `keep` is how long the key is remembered, in seconds or as a `timedelta`.
+    - `recover` is called like the handler if the first request committed but left no answer, and
+      its result is kept. Without it, such a repeat raises `AnswerLost`.
+    - `required` refuses a request that has no key, with `LockUsageError` or over HTTP with a 400.
     """
 
     __slots__ = ("_codec", "_keep", "_key", "_payload", "_recover", "_required")

@@ -15,19 +15,23 @@ class Decision(Enum):
     FAIL_CLOSED = "fail_closed"
     """Raise `LockUnavailable`."""
     FAIL_OPEN = "fail_open"
-    """Run the block, serialized inside this process only."""
+    """Run the block without the lock. It still waits for the user's blocks in this process."""
     RETRY = "retry"
     """Keep trying until the wait ends, then fail closed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Outage:
-    """What an `on_unavailable` hook is told. `elapsed` is the seconds this request has spent."""
+    """What an `on_unavailable` hook is told about a request that can't reach Redis."""
 
     user: User
+    """Whose lock the request wants."""
     label: str
+    """The request's label, which by default is its handler's name."""
     error: BaseException
+    """The error that the attempt to reach Redis gave."""
     elapsed: float
+    """The seconds that the request has spent on its lock so far."""
 
 
 Policy: TypeAlias = Decision | Callable[[Outage], Decision]

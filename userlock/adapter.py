@@ -40,7 +40,7 @@ class Turn:
         self._entered = self._passed_on = self._ended = False
         self._exit_watch: object = None
         self.leases: tuple[Lease, ...] = ()
-        """One for each user taken. Empty for an anonymous or read-only request."""
+        """A `Lease` for each user that was taken. It is empty if anonymous or read-only."""
         self.refused = False
         """Whether `take` has answered through its `on_refusal`."""
         self._run: Run | None = None
@@ -68,10 +68,12 @@ class Turn:
         within: float = inf,
         on_refusal: Callable[[LockBusy | LockUnavailable], T] | None = None,
     ) -> T | None:
-        """Lock as `rule` says, or raise what `hold` would. `within` can shorten the wait.
+        """Take the request's lock from `locks` as `rule` says, or raise what `hold` would.
 
-        `args` and `kwargs` are the handler's, for `also=` and for a `user` that names one of them.
-        Nothing more is asked about a request once it proves read-only or anonymous.
+        `user` is a function without arguments that gives the user, or the name of a parameter of
+        the handler. `args` and `kwargs` are the handler's arguments, from which that parameter,
+        `also=` and `once=` are read. `within` shortens the wait to that many seconds. `user` is not
+        called for a read-only request, nor is `also=` for an anonymous one.
 
         With `on_refusal`, a `LockBusy` or `LockUnavailable` is not raised. Instead `refused` is
         set, and what `on_refusal(error)` gives is returned. The handler must not run then.
@@ -96,7 +98,7 @@ class Turn:
     def call(
         self, handler: Callable[[], T], recovering: Callable[[Callable[..., Any]], T] | None = None
     ) -> T:
-        """After `take`, call the handler, unless its `once=` finds that this request is a repeat.
+        """After `take`, return `handler()`, unless its `once=` finds that the request is a repeat.
 
         Then it returns the first request's result, or raises `AnswerLost` or `KeyReused`. A
         `recover` is called with the arguments that `take` got, or else by `recovering(recover)`.
@@ -109,9 +111,10 @@ class Turn:
         return result
 
     def start_run(self, transport: Transport) -> Run | None:
-        """In place of `call`, for a protocol that has keys of its own, or whose answer comes later.
+        """Look up the request's key, for a protocol that has keys of its own or answers later.
 
-        None for an ordinary request. It may raise `BadKey`, `AnswerLost` or `KeyReused`.
+        Use it after `take`, in place of `call`. It returns a `Run` that says what to do, or None
+        for a request without a key. It may raise `BadKey`, `AnswerLost` or `KeyReused`.
         """
         if self._request is None:
             return None
@@ -120,9 +123,10 @@ class Turn:
         return self._run
 
     def cover(self, body: Iterable[T]) -> Generator[T, Any, Any]:
-        """Pass the turn on to `body`, until that is finished, closed or dropped.
+        """Wrap `body` in a generator that keeps the lock until it is finished, closed or dropped.
 
-        The body owns the leases while it runs, and between its items nobody does.
+        The turn then outlives its `with` block. The body owns the leases while it runs, and between
+        its items nobody does.
         """
 
         def inside() -> Generator[Any, Any, Any]:
@@ -150,7 +154,7 @@ class Turn:
             self._holdings.suspend()
 
     def end(self) -> None:
-        """Release the lock. Safe to repeat, and from any thread."""
+        """Release the lock. It is safe to repeat, and to call from any thread."""
         self._ended, self._request = True, None
         self._holdings.end()
         if self._run is not None:  # a block outside this turn may go on

@@ -20,7 +20,10 @@ C = TypeVar("C")
 R = TypeVar("R")
 
 Behavior: TypeAlias = Callable[[Any, Callable[[Any], Any]], Any]
-"""`(command, call_next) -> result`. It goes on with `call_next(command)`, or answers itself."""
+"""A step of a pipeline, `(command, call_next) -> result`.
+
+It goes on by returning `call_next(command)`, or else gives the result itself.
+"""
 
 # Not carried by call_next, which a behavior that wraps the LockBehavior may replace.
 _sending: ContextVar[tuple[type, Callable[[Any], Any]] | None] = ContextVar(
@@ -45,7 +48,10 @@ class Pipeline:
         self._handlers: dict[type, Callable[[Any], Any]] = {}
 
     def handler(self, kind: type[C]) -> Callable[[Callable[[C], R]], Callable[[C], R]]:
-        """Decorate the one handler of a command class."""
+        """Return a decorator that registers the one handler of the command class `kind`.
+
+        A second handler for the same class raises `LockUsageError`.
+        """
         if not isinstance(kind, type):
             raise LockUsageError(f"write @pipeline.handler(CommandClass); {kind!r} is not a class")
 
@@ -62,7 +68,10 @@ class Pipeline:
         return register
 
     def send(self, command: object) -> Any:
-        """Return what the handler does, or the behavior that answers in its place."""
+        """Pass `command` through the behaviors to its handler, and return the result.
+
+        It raises `UnknownCommand` if the command's class has no handler.
+        """
         kind = type(command)
         if kind not in self._handlers:
             raise UnknownCommand(
@@ -71,7 +80,11 @@ class Pipeline:
         return self._run(0, kind, self._handlers[kind], command)
 
     def audit(self) -> list[tuple[str, str]]:
-        """Each command's name, and "locked", "scoped", "read-only" or "unlocked"."""
+        """List each command class's name with "locked", "scoped", "read-only" or "unlocked".
+
+        At the end comes each of the `LockBehavior`'s rules that has no effect, as an "unmatched
+        rule" or a "shadowed rule".
+        """
         lock = next((each for each in self._behaviors if isinstance(each, LockBehavior)), None)
         found = [
             (kind.__name__, lock._rule(kind, handler).kind if lock else "unlocked")
@@ -103,10 +116,12 @@ class Pipeline:
 
 
 class LockBehavior:
-    """Runs the rest of the pipeline under the lock of `user(command)`. None is anonymous.
+    """A behavior that runs the rest of the pipeline under the lock of `user(command)`.
 
-    If the lock is refused, `on_refusal(command, error)` gives the result. Without it, that raises.
-    `rules` marks handlers by the names of their commands' classes.
+    A user of None is anonymous, and takes no lock. If the lock is refused, `on_refusal(command,
+    error)` gives the result. Without it, and for a command that another handler has sent, the
+    `LockBusy` or `LockUnavailable` is raised. `rules` maps globs over the names of command classes
+    to `read_only` or `locking(...)`.
     """
 
     def __init__(

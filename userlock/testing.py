@@ -44,7 +44,11 @@ _PACE = 0.0005
 def held_by_other(
     locks: UserLock, user: UserLike, **options: Unpack[HoldOptions]
 ) -> Iterator[Lease]:
-    """Another request holds `user` during the block. Release its lease to let go sooner."""
+    """Have another request hold `user` during the `with` block, whatever the lock's mode.
+
+    It gives that request's `Lease`, which the test may release sooner. The options are those of
+    `UserLock.hold`. It raises `LockTimeout` if the user is held already.
+    """
     locks.key(user)  # None would pass as anonymous
     settings: HoldOptions = {
         "label": "held_by_other",
@@ -65,7 +69,7 @@ def held_by_other(
 
 @contextmanager
 def outage(locks: UserLock) -> Iterator[None]:
-    """During the block, `locks` can't reach its store. Other `UserLock`s still can."""
+    """Cut `locks` off from Redis during the `with` block. Other `UserLock`s still reach it."""
     manager = locks._manager()
     store = manager.store
     manager.store = _Unreachable(store)
@@ -79,7 +83,10 @@ def outage(locks: UserLock) -> Iterator[None]:
 
 
 def lose(locks: UserLock, user: UserLike) -> None:
-    """Take the lock away from whoever holds `user`. Leases in this process read `lost` at once."""
+    """Take the lock away from whoever holds `user`, as a restart of Redis would.
+
+    Leases in this process read `lost` at once. It raises `LockUsageError` if nobody holds the user.
+    """
     manager, key = locks._manager(), locks.key(user)
     running = [each for each in manager.table.running((manager.address, key)) if not each.loss()]
     store = manager.store.real if isinstance(manager.store, _Unreachable) else manager.store
@@ -95,9 +102,10 @@ def lose(locks: UserLock, user: UserLike) -> None:
 
 @contextmanager
 def rival_commit(locks: UserLock, user: UserLike) -> Iterator[None]:
-    """Every hold of `user` during the block finds that a rival has committed since its first read.
+    """During the `with` block, act as if a rival had committed for `user` behind each hold.
 
-    So its next writing commit is refused. Nothing is written to the database for the rival.
+    So the hold's next writing commit is refused with `LockLost`. Nothing is written to the database
+    for the rival. It raises `LockUsageError` if `locks` has no `database=`.
     """
     manager, key, database = locks._manager(), locks.key(user), locks._database
     if database is None:
@@ -122,7 +130,10 @@ def rival_commit(locks: UserLock, user: UserLike) -> Iterator[None]:
 def wait_until_queued(
     locks: UserLock, user: UserLike, n: int = 1, *, timeout: float = _PATIENCE
 ) -> None:
-    """Return once `n` or more requests wait for `user`, or raise `AssertionError`."""
+    """Return once `n` or more requests wait for `user`.
+
+    It raises `AssertionError` if that takes more than `timeout` seconds.
+    """
     __tracebackhide__ = True
     failure = f"fewer than {n} requests wait for {locks.key(user)!r} after {timeout} s"
     _wait_for(lambda: len(locks.inspect(user).waiters) >= n, timeout, failure)
@@ -133,7 +144,8 @@ def assert_runs_in_turn(
 ) -> list[R]:
     """Call `handler` twice at once, assert that the calls take turns, and return their results.
 
-    The second must queue behind the first, and neither may lose its lock.
+    Each call runs in a thread of its own, with `args` and `kwargs`. It raises an `AssertionError`
+    that says why, unless both queue for the lock of `user` and neither loses it.
     """
     __tracebackhide__ = True
     manager, key = locks._manager(), locks.key(user)

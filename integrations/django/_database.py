@@ -45,6 +45,7 @@ class Database(BaseDatabase):
             yield transaction, raw, not connections[self.source_of(user)].autocommit
 
     def checks(self, alias: str, leases: Iterable[Lease]) -> bool:
+        """Whether commits to `alias` are checked for any of these leases."""
         return any(lease.user and self.source_of(lease.user) == alias for lease in leases)
 
 

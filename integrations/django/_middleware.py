@@ -34,7 +34,7 @@ log = logging.getLogger("userlock")
 
 _TURN = "_userlock_turn"
 _CLEAN_UP = "_userlock_clean_up"
-_STREAM = "_userlock_stream"  # keeps it alive for as long as the turn
+_STREAM = "_userlock_stream"  # the request keeps the stream alive, as _outgoing is weak
 _UNSEEN = "_userlock_passed_as_anonymous"
 
 # The thread owns its turn while the response passes other middleware and is sent. If nobody closes
@@ -45,7 +45,32 @@ _outgoing: ContextVar[weakref.WeakMethod[Callable[[], None]] | None] = ContextVa
 
 
 class UserLockMiddleware:
-    """List it last in MIDDLEWARE. `settings.USERLOCK` configures it."""
+    """Runs each view under its user's lock. List it last in MIDDLEWARE.
+
+    The lock is taken before `ATOMIC_REQUESTS` opens, and released when the response is closed. A
+    busy user gets a 429, and a 503 means that Redis is down. The dictionary `settings.USERLOCK`
+    configures it, and a mistake there raises `ImproperlyConfigured` at the start. A function in it
+    may be given by its dotted path.
+
+    - `URL` says where Redis is. It is required.
+    - `REGION` is the region of a bare id. It is required, unless `USER` gives `(region, id)`.
+    - `USER` is a function from a request to its user, or to None if it is anonymous. The default
+      gives `request.user.pk`.
+    - `GUEST_COOKIE` names a cookie under which a request without a user is locked.
+    - `RULES` maps globs over the names that `manage.py userlock_audit` prints to `read_only` or
+      `locking(...)`.
+    - `DATABASE` turns on checked commits. It is an alias, or a function from a `User` to one, and
+      needs "userlock.integrations.django.tables" in INSTALLED_APPS.
+    - `ONCE` makes a request that repeats an `Idempotency-Key` get the first one's response. It is
+      True or a `Once`, and needs `DATABASE`.
+    - `ON_LOCKED` is called with the request between the lock and the view, to refresh rows that
+      were loaded earlier.
+    - `ON_REFUSAL` is called with the request and the error, and may give a response in place of the
+      429 or 503.
+    - `MODE`, `WAIT`, `LEASE`, `MAX_HOLD`, `MAX_WAITERS`, `ON_UNAVAILABLE`, `REDIS_TIMEOUT`,
+      `RETRY_WAIT`, `REPLICAS`, `PREFIX`, `IDENTIFY` and `ON_EVENT` are the settings of `UserLock`
+      that have those names in lower case.
+    """
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
         self._get_response = get_response
@@ -75,6 +100,10 @@ class UserLockMiddleware:
     def process_view(
         self, request: HttpRequest, view: View, args: Any, kwargs: Any
     ) -> HttpResponseBase | None:
+        """Take the lock. Django calls this just before the view.
+
+        It returns a response if the view must not run, as for a refusal or a repeat.
+        """
         settings = configuration()
         turn: Turn = vars(request)[_TURN]
         route = route_of(request) if settings.rules else ""
@@ -146,7 +175,7 @@ def _ending_if_unclosed(
 
 
 class _Stream:
-    """Should somebody read on after all, this keeps the view's code from running unlocked."""
+    """A streamed body that refuses to run on once the thread's next request has ended its lock."""
 
     def __init__(self, chunks: Any, turn: Turn) -> None:
         self._chunks: Iterator[bytes] = iter(chunks)

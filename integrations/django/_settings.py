@@ -50,7 +50,11 @@ _built: dict[str, Configuration] = {}
 
 
 def get_locks() -> UserLock:
-    """The `UserLock` that `settings.USERLOCK` describes, for views and management commands."""
+    """Return the `UserLock` that `settings.USERLOCK` describes, for views and commands.
+
+    It is the one that the middleware uses. A missing or wrong setting raises
+    `ImproperlyConfigured`.
+    """
     return configuration().locks
 
 

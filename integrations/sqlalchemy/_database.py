@@ -18,13 +18,17 @@ from . import _hooks, _in_use, _sessions, _tables
 class Database(BaseDatabase):
     """Give it to `UserLock(database=...)`, and a commit that would lose an update is refused.
 
-    `engine` has the users' data, or is a function from a `User` to the engine that has it.
+    Such a commit is rolled back and raises `LockLost`. `engine` has the users' data, or is a
+    function from a `User` to the engine that has it. It must be for PostgreSQL, MySQL, MariaDB or
+    SQLite, and anything else raises `LockUsageError`. Create the tables first, with `create_tables`
+    or from `metadata`.
     """
 
     metadata: ClassVar[MetaData] = _tables.metadata
     """userlock's tables, for Alembic's `target_metadata`."""
 
     set_up = "call database.create_tables(engine), or add Database.metadata to your migrations"
+    """How the tables are created, for the error that says that they are missing."""
 
     def __init__(self, engine: Engine | Callable[[User], Engine]) -> None:
         self._engine = engine if _is_function(engine) else _checked(engine)
@@ -32,7 +36,11 @@ class Database(BaseDatabase):
         _sessions.install()
 
     def create_tables(self, engine: Engine | None = None) -> None:
-        """Create the tables unless they exist. With several engines, call it for each."""
+        """Create userlock's tables in `engine`, unless they exist.
+
+        If the `Database` chooses its engine by user, call this for each engine. Leaving `engine`
+        out then raises `LockUsageError`.
+        """
         engine = self._or_the_only(engine)
         for table in self.metadata.sorted_tables:
             try:
@@ -44,16 +52,19 @@ class Database(BaseDatabase):
     def prune(self, engine: Engine | None = None) -> int:
         """Delete expired receipts, and versions that were not written for seven days.
 
-        It works in small batches, so it can run beside live traffic. Returns how many it deleted.
+        It works in small batches, so it can run beside live traffic, and returns how many rows it
+        deleted. `engine` is as for `create_tables`. Missing tables raise `LockUsageError`.
         """
         with self._or_the_only(engine).connect() as connection, _hooks.driver_of(connection) as raw:
             return _hooks.new_transaction(connection).prune(raw, self.set_up)
 
     def source_of(self, user: User) -> Hashable:
+        """Return what stands for the engine that has this user's data. userlock calls this."""
         # The dialect, since the copies that execution_options() makes of an engine share it.
         return self._engine_of(user).dialect
 
     def borrow(self, user: User) -> AbstractContextManager[tuple[Transaction, Any]]:
+        """Lend the caller's newest open connection, or one from the pool. userlock calls this."""
         engine = self._engine_of(user)
         return _in_use.using(engine, next(reversed(_in_use.connections_to(engine)), None))
 
@@ -61,15 +72,18 @@ class Database(BaseDatabase):
     def borrow_for_answer(
         self, user: User, *, has_committed: bool
     ) -> Iterator[tuple[Transaction, Any, bool]]:
+        """Lend the connection on which a request's answer is kept. userlock calls this."""
         engine = self._engine_of(user)
         connection, is_open = _in_use.for_answer(engine, has_committed=has_committed)
         with _in_use.using(engine, connection) as (transaction, raw):
             yield transaction, raw, is_open
 
     def expect_flushes(self, user: User) -> None:
+        """Note the unsaved changes of the caller's sessions. userlock calls this."""
         _in_use.expect_flushes(self._engine_of(user))
 
     def drop_stale(self, users: Iterable[User]) -> None:
+        """Expire what the caller's sessions have loaded. Adapters call this before they wait."""
         _sessions.drop_stale({self.source_of(user) for user in users})
 
     def _engine_of(self, user: User) -> Engine:

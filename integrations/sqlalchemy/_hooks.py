@@ -61,7 +61,7 @@ def _handle_error(connection: Connection, raw: Any, error: BaseException) -> Non
 
 
 def connections_of_caller() -> list[Connection]:
-    """Those with an open transaction, oldest first."""
+    """The caller's connections that have an open transaction, oldest first."""
     alive = _connections.alive()
     return [c for c in alive if c in transactions and c.in_transaction() and not c.invalidated]
 

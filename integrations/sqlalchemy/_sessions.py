@@ -22,7 +22,9 @@ class _Use:
     def __init__(self) -> None:
         self.sources: set[Hashable] = set()
         self.connections: list[Connection] = []
-        self.others: list[Connection] = []  # whose transactions are older, so it can only join them
+        self.others: list[
+            Connection
+        ] = []  # already in a transaction when the session began its own
         self.began_unchecked = False
 
 

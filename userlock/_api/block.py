@@ -140,7 +140,7 @@ class Block(Generic[T]):
             acquisition.leases.add(lease)
             if self._database is not None:
                 _check_commits(self._database, lease, acquisition)
-            holdings[lease] = None  # already, since a hook or a listener may take another lock
+            holdings[lease] = None  # before the wait, as a hook or listener may take another lock
             is_in_order = None
             if key <= greatest_before:
                 is_in_order = partial(_is_in_order, key, manager.namespace)
@@ -214,7 +214,10 @@ class Block(Generic[T]):
         self._exit_watch = None
 
     def _give_up(self) -> list[Lease]:
-        """Only when no try can follow: in the request's own thread, or after it has left."""
+        """Stop waiting. Only the request's own thread may, or another once that one has left.
+
+        Otherwise a further attempt could take the lock after it has been released.
+        """
         leases = [*self._leases.values()]
         for lease in leases:
             if lease._acquisition and not lease._acquisition.is_inherited:

@@ -42,12 +42,12 @@ class _GuardRule(Rule):
 
     __slots__ = ("_read", "marker")
 
-    _asks_also_if_anonymous = True  # and if that names anybody, the call is refused
+    _asks_also_if_anonymous = True  # a call without a user fails if also= names anybody
 
     def __init__(self, label: str, own: Marker, marker: Marker, read: Handler) -> None:
         super().__init__(label, own, marker)
         if self._once and self._once._key is None and self._once is marker.once:
-            self._once = own.once  # that one sets a header's options, and is for an adapter
+            self._once = own.once  # a Once without a key is for an adapter's header
         self.marker = marker
         self._read = read
 
@@ -87,8 +87,9 @@ class _Guard:
             if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
                 raise self._is_async()
         inner = inspect.unwrap(handler)
-        self._hides_generator = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(
-            inner
+        # A decorator, such as @contextmanager, may have wrapped a generator function.
+        self._hides_generator = any(
+            test(inner) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         )
         marker = marker_of(handler)
         if user is None and not marker.read_only:

@@ -13,7 +13,10 @@ from .._user import User
 
 
 class Lease:
-    """One block's hold on one user. `UserLock` makes these; nothing here asks Redis."""
+    """One block's hold on one user, as `UserLock.hold` gives it.
+
+    Reading its properties never asks Redis.
+    """
 
     __slots__ = (
         "_acquisition", "_holdings", "_is_covered", "_is_open", "_left_intact", "_manager",
@@ -41,19 +44,23 @@ class Lease:
 
     @property
     def user(self) -> User | None:
-        """Whose lock this is, or None when anonymous."""
+        """The `User` whose lock this is, or None if the block is anonymous."""
         return self._acquisition.user if self._acquisition else None
 
     @property
     def locked(self) -> bool:
-        """False when anonymous, failed open, released or lost, or when its mode took no lock."""
+        """Whether the block has the lock that it asked for, right now.
+
+        It is False if the block is anonymous, has failed open, or runs without that lock in the
+        mode OBSERVE or OFF, and once the lease is released or lost.
+        """
         if not self._is_open or self._acquisition is None or self.lost:
             return False
         return self._is_covered and self._acquisition.state is State.HELD
 
     @property
     def degraded(self) -> bool:
-        """True when the block runs under fail-open."""
+        """Whether the block runs without the lock because Redis was down (it has failed open)."""
         return self._acquisition is not None and self._acquisition.outage is not None
 
     @property
@@ -66,14 +73,18 @@ class Lease:
 
     @property
     def fence(self) -> int | None:
-        """A number that grows with each conflicting grant. None if shared, degraded or Quorum."""
+        """A number that is greater for each later hold that conflicts with this one.
+
+        Another system can use it to reject the writes of an earlier holder. It is None for a shared
+        hold, on a `Quorum`, and if the block started without the lock.
+        """
         if self._acquisition is None or self._acquisition.options.shared:
             return None
         return self._acquisition.fence or None
 
     @property
     def waited(self) -> float:
-        """The seconds spent getting the lock."""
+        """The seconds that were spent getting the lock."""
         return self._waited
 
     def check(self) -> None:
@@ -85,7 +96,7 @@ class Lease:
             raise self._acquisition.lost_error()
 
     def release(self) -> None:
-        """End this block's hold early. Safe to repeat, and never raises for Redis's sake."""
+        """End this block's hold early. It is safe to repeat, and raises no error of Redis."""
         release([self])
 
     def __repr__(self) -> str:

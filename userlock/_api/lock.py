@@ -1,4 +1,4 @@
-"""`UserLock`, the front door."""
+"""`UserLock`, from which every hold and guard is made."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -44,7 +44,27 @@ F = TypeVar("F", bound=Callable[..., Any])
 class UserLock:
     """Runs each user's blocks one at a time, across every process that shares `redis`.
 
-    Building one opens no connection and starts no thread. docs/reference.md explains the settings.
+    Build one for the process and share it. Building it opens no connection and starts no thread,
+    and a wrong setting raises `LockUsageError`. A time is a number of seconds or a `timedelta`.
+
+    - `redis` is a URL, a redis-py client or a `Quorum`. "memory://" locks within this process only.
+    - `region` lets a bare id stand for the user `(region, id)`.
+    - `identify()` gives the user for a `guard` that has no `user=`.
+    - `prefix` is the start of every Redis key.
+    - `lease` is how long a dead holder blocks its user. A living holder's lease is renewed.
+    - `wait` is how long a request waits for a busy user. It must be below `max_hold`, and 0 tries
+      once.
+    - `max_hold` is when a handler that hangs loses its lock. None lifts that limit.
+    - `max_waiters` is how many requests may wait for one user, across all processes.
+    - `on_unavailable` is the `Decision` for when Redis is down, or a function from an `Outage` to
+      one.
+    - `redis_timeout` limits each round trip and each attempt to connect.
+    - `retry_wait` is a tenacity wait strategy that paces re-checks, and retries after errors.
+    - `replicas` is how many replicas must confirm each grant and renewal.
+    - `on_event` is a function that is called with each `Event`, or a list of such functions.
+    - `database` turns on checked commits, which refuse a commit that would lose an update. It is a
+      `userlock.integrations.sqlalchemy.Database`.
+    - `mode` is a `Mode`, its name, or a function from a request's `User` and label to either.
     """
 
     def __init__(
@@ -120,13 +140,26 @@ class UserLock:
 
     @property
     def database(self) -> BaseDatabase | None:
-        """What was given as `database=`."""
+        """The `Database` whose commits are checked, or None if none was given."""
         return self._database
 
     def hold(
         self, user: UserLike | None, **options: Unpack[HoldOptions]
     ) -> AbstractContextManager[Lease, None]:
-        """Lock one user for a `with` block. None is anonymous, and takes no lock."""
+        """Lock one user for a `with` block, and give the block its `Lease`.
+
+        `user` is a `User`, a `(region, id)` pair, or a bare id if the lock has a `region`. None is
+        anonymous, and takes no lock. A block inside another of the same user enters at once.
+
+        The options `wait`, `lease`, `max_hold`, `max_waiters` and `on_unavailable` replace the
+        lock's settings for this block. `resources` locks only the named parts of the user,
+        `shared=True` lets other shared blocks run beside this one, and `label` names it in errors
+        and events.
+
+        Entering raises a `LockBusy` if the user stays busy, and `LockUnavailable` if Redis is down.
+        The block has not run then. A wrong argument raises `LockUsageError`, and so does a nested
+        block that asks for more of its user than the outer one holds.
+        """
         settings = self._options_for_caller(options)
         if user is None:
             return Block(self._manager, self._database, {}, settings, itemgetter(ANONYMOUS))
@@ -137,7 +170,11 @@ class UserLock:
     def hold_all(
         self, *users: UserLike, **options: Unpack[HoldOptions]
     ) -> AbstractContextManager[tuple[Lease, ...], None]:
-        """Lock several users or none of them, without deadlock. Gives a lease for each argument."""
+        """Lock several users for a `with` block, all of them or none, without deadlock.
+
+        The block gets a tuple with a `Lease` for each argument. It takes 1 to 100 users, who share
+        one `wait`. Its options and errors are those of `hold`.
+        """
         if not users:
             raise LockUsageError("hold_all needs at least one user")
         keys = [self.key(user) for user in users]
@@ -182,11 +219,15 @@ class UserLock:
         once: OnceLike | None = None,
         **options: Unpack[HoldOptions],
     ) -> Any:
-        """Decorate a handler to run under its user's lock.
+        """Decorate a handler, so that each call runs under its user's lock.
 
-        `user` is called with the handler's arguments, or names one of its parameters; without
-        it, `identify` is asked. `also` gives a list of further users in the same way, and `once`
-        a key, so that a repeat of the call gets the first one's result: see `Once`.
+        `user` names one of the handler's parameters, or is a function that is called with the
+        handler's arguments. Without it, the lock's `identify` is asked. `also` gives a list of
+        further users in the same way. `once` gives a key in the same way, or is a `Once`, and makes
+        a repeat of the call get the first one's result. The other options are those of `hold`.
+
+        A generator keeps the lock until it is finished or closed. A call raises what `hold` does,
+        and with `once` also `AnswerLost` or `KeyReused`. An async handler raises `LockUsageError`.
         """
         check_source("user", user)
         if user is None and (identify := self._identify) is not None:
@@ -196,14 +237,15 @@ class UserLock:
         return decorate if handler is None else decorate(handler)
 
     def current(self) -> Lease | None:
-        """The caller's innermost lease that is not released, or None."""
+        """Return the innermost open lease of this thread or greenlet, or None if it has none."""
         leases = owned(self._namespace)
         return leases[-1] if leases else None
 
     def require(self, user: UserLike) -> Lease:
-        """The caller's lease on `user`: `LockUsageError` without one, `LockLost` if it is lost.
+        """Return the caller's lease on `user`, for code that must only run under that lock.
 
-        With `database=`, a lost lease passes until one of its commits has been refused.
+        It raises `LockUsageError` if the caller does not hold `user`, and `LockLost` if the lease
+        is lost. With `database=`, a lost lease passes until one of its commits has been refused.
         """
         wanted = to_user(user, self._region)
         for lease in reversed(owned(self._namespace)):
@@ -223,17 +265,24 @@ class UserLock:
         return unchecked()
 
     def guest(self, cookie: str) -> User:
-        """The user for a visitor who is known only by this text. No real user has its key."""
+        """Return the user for a visitor who is known only by the text `cookie`.
+
+        No real user has the same key, and the key shows only a digest of the text. Anything but a
+        `str` raises `LockUsageError`.
+        """
         if not isinstance(cookie, str):
             raise LockUsageError(f"a guest's cookie must be a str, not {type(cookie).__name__}")
         return guest_with(cookie, self._region)
 
     def key(self, user: UserLike) -> str:
-        """The Redis key of a user's lock."""
+        """Return the Redis key of a user's lock. What is no user raises `LockUsageError`."""
         return key_of(self._prefix, to_user(user, self._region))
 
     def inspect(self, user: UserLike) -> Inspection:
-        """Who holds a user now (`.holders`), and who waits (`.waiters`)."""
+        """Ask Redis who holds `user` now (`.holders`), and who waits (`.waiters`).
+
+        It raises `LockUnavailable` if Redis is down.
+        """
         key = self.key(user)
         try:
             return self._manager().store.inspect(key)
@@ -243,7 +292,11 @@ class UserLock:
             ) from failure.__cause__
 
     def close(self) -> None:
-        """End background work and connections. A block still running is no longer renewed."""
+        """End the lock's background work and close its connections, for good.
+
+        Waiting and later requests get `LockUsageError`. A block that is running keeps what is left
+        of its lease, which is no longer renewed.
+        """
         self._closed = True
         self._managers.get().close()
 

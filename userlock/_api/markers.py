@@ -28,14 +28,24 @@ UNMARKED = Marker(read_only=False, options={}, also=())
 
 
 def read_only(handler: T) -> T:
-    """Mark a handler as taking no lock. It may then see another request's write half done."""
+    """Mark a function or class so that guards and adapters run it without the lock.
+
+    It may then see another request's work half done. The handler is returned as it is. One that is
+    marked with `locking` too raises `LockUsageError`.
+    """
     return _mark(handler, UNMARKED._replace(read_only=True))
 
 
 def locking(
     *, also: Also | None = None, once: OnceLike | None = None, **options: Unpack[HoldOptions]
 ) -> Callable[[T], T]:
-    """Mark a handler with options of its own, which win over those of whatever wraps it."""
+    """Mark a function or class with options that win over those of its guard or adapter.
+
+    The marker takes no lock by itself. `also` gives a list of further users to lock: it names one
+    of the handler's parameters, or is a function that is called with the handler's arguments.
+    `once` gives a key in the same way, or is a `Once`. The other options are those of
+    `UserLock.hold`. A wrong option raises `LockUsageError`.
+    """
     marker = new_marker(also, once, options)
     return lambda handler: _mark(handler, marker)
 

@@ -11,10 +11,12 @@ from .markers import UNMARKED, Also, marker_of
 
 
 class Rule:
-    """What the markers say about one handler.
+    """How one handler is locked, as its `@read_only` and `@locking` markers say.
 
-    `marked` is whatever may carry them, from the general to the particular: a view's class, say,
-    and then its method. The last one is the handler, and a later marker wins over an earlier.
+    `label` names the handler in errors and events, unless a marker does. `marked` is whatever may
+    carry markers, from the general to the particular: a view's class, say, and then its method. The
+    last one is the handler, and a later marker wins over an earlier. With `read_only`, no lock is
+    taken whatever the markers say.
     """
 
     __slots__ = ("_also", "_handler", "_key_scope", "_once", "_options", "_read_only")
@@ -44,7 +46,7 @@ class Rule:
 
     @property
     def kind(self) -> str:
-        """For an audit: "locked", "scoped" (some resources, or shared) or "read-only"."""
+        """The word for an audit: "locked", "scoped" (some resources, or shared) or "read-only"."""
         if self._read_only:
             return "read-only"
         is_scoped = self._options.get("resources") or self._options.get("shared")

@@ -10,7 +10,11 @@ from .markers import UNMARKED, marker_of
 
 
 class Rules:
-    """`given` maps a glob over the names that the audit prints to `read_only` or `locking(...)`."""
+    """An adapter's `rules=`, which mark handlers by their names.
+
+    `given` maps a glob over the names that the audit prints to `read_only` or `locking(...)`. A
+    glob for GET also matches HEAD. Anything else raises `LockUsageError`.
+    """
 
     def __init__(self, given: Mapping[str, Callable[[Any], Any]] | None = None) -> None:
         if not isinstance(given, Mapping | None):
@@ -22,7 +26,10 @@ class Rules:
         ]
 
     def marked(self, name: str) -> list[object]:
-        """What the first matching rule has marked, to put first among a `Rule`'s arguments."""
+        """Return a list with the marker of the first rule that matches `name`, or an empty list.
+
+        Put it first among a `Rule`'s `marked` arguments, so that the handler's own marker wins.
+        """
         for _, glob, marked in self._rules:
             if _matches(glob, name):
                 return [marked]

@@ -23,19 +23,20 @@ _TEXT, _BYTES = b"t", b"b"  # an answer's first byte says which of the two its c
 
 
 class Transport(NamedTuple):
-    """What a protocol such as HTTP adds to a handler's own `Once`."""
+    """What a protocol such as HTTP adds to a handler's own `Once`, for `Turn.start_run`."""
 
     once: Once | None
-    """The adapter's setting, for a handler that has none of its own."""
+    """The adapter's `Once`, for a handler that has none of its own."""
     target: str
     """What the request is sent to, such as its method and path. A repeat must always match it."""
     key: Callable[[], object]
-    """Reads the request's own key, or gives None. That key is the same whatever the handler."""
+    """Reads the key that the request carries, or gives None. All handlers share such keys."""
     payload: Callable[[], bytes]
-    """The rest that a repeat must match, unless `Once` has a `payload`."""
+    """Reads the rest of what a repeat must match, unless the `Once` has a `payload`."""
     codec: Codec
+    """Turns the protocol's answer into bytes or text with `dumps`, and back with `loads`."""
     is_safe: bool = False
-    """The request changes nothing, as a GET, so no key is ever required of it."""
+    """Whether the request changes nothing, as a GET, so that no key is ever required of it."""
 
 
 class _Origin(NamedTuple):
@@ -47,7 +48,7 @@ class _Origin(NamedTuple):
 
 
 class Run:
-    """One request that has a key, under its lock.
+    """One request that has a key and is under its lock, as `Turn.start_run` gives it.
 
     If `is_replay`, send `answer` and do not call the handler. Otherwise call `recover` if that is
     set, or else the handler, and give the result to `keep` before the lock is released.
@@ -72,13 +73,18 @@ class Run:
         self._origin = origin
         self._is_stream = False
         self.is_replay = False
+        """Whether an earlier request with this key has left its answer."""
         self.answer: Any = None
+        """That answer, decoded, if `is_replay`."""
         self.recover: Callable[..., Any] | None = None
+        """What to call in the handler's place, if an earlier request committed without an answer.
+        """
 
     def keep(self, result: object, *, only_if_committed: bool = False) -> None:
-        """Keep the answer for repeats. A failure is only logged, as the caller has its result.
+        """Keep `result` as the answer for repeats. A failure to keep it is logged, not raised.
 
-        `only_if_committed` is for a result that says "try again".
+        `only_if_committed` is for a result that says "try again". It is then kept only if the
+        handler has committed a write, so that otherwise a repeat runs.
         """
         try:
             self._database.expect_flushes(self._versions.acquisition.user)
@@ -91,13 +97,16 @@ class Run:
             self._detach()
 
     def keep_nothing(self, reason: str) -> None:
-        """Log that there is no answer to keep. What the handler still writes gets its receipt."""
+        """Log the `reason` why the answer can't be kept, such as that it is a stream.
+
+        The run goes on, so that if the stream writes, a repeat still does not run again.
+        """
         self._is_stream = True
         self._expect_flushes()
         log.warning("the answer of %r is not kept for a repeat: %s", self._label, reason)
 
     def end(self) -> None:
-        """The handler is over without an answer. Later writes of its block carry no receipt."""
+        """End the run without an answer, as after an error. Later writes are not part of it."""
         try:
             self._expect_flushes()
         finally:
@@ -120,7 +129,8 @@ class Run:
         is_same = inner.scope == outer.scope or (inner.is_guard and inner.handler is outer.handler)
         if not is_same or (inner.once, inner.key) != (outer.once, outer.key):
             return False
-        # Once its handler has returned a stream, only a guard on that stream is still to come.
+        # After the handler has returned a stream, the only part of the same call that has yet to
+        # start is a guard on that generator, under an adapter.
         return not self._is_stream or (inner.is_guard and not outer.is_guard)
 
     def _decide(self, recover: Callable[..., Any] | None) -> None:

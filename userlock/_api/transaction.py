@@ -29,11 +29,14 @@ def unchecked() -> Iterator[None]:
 
 
 class Transaction:
-    """A SQL library's hooks make one whenever a transaction begins, inside a block or not.
+    """Follows one SQL transaction, and refuses its commit if that would lose an update.
 
-    `source` names the database, as `BaseDatabase.source_of` does. `dialect` is "postgresql",
-    "mysql" or "sqlite", and `paramstyle` is the driver's. Each `connection` is the driver's own,
-    and so are the errors that pass through.
+    A SQL library's hooks make one whenever a transaction begins, inside a block or not. `source`
+    names the database, as `BaseDatabase.source_of` does. `dialect` is "postgresql", "mysql",
+    "mariadb" or "sqlite", and `paramstyle` is the driver's.
+
+    Each method takes the driver's own DB-API `connection`, and lets the driver's errors through. If
+    userlock's tables are missing, it raises `LockUsageError`.
     """
 
     def __init__(self, source: Hashable, dialect: str, paramstyle: str) -> None:
@@ -41,7 +44,7 @@ class Transaction:
         self._dialect = dialect
         self._paramstyle = paramstyle
         self.is_unchecked = _is_unchecked.get()
-        """Whether it began inside `unchecked()`."""
+        """Whether it began inside `UserLock.unchecked()`, and so commits without a check."""
         self._kinds: set[Kind] = set()  # of the statements that it has run
         self._expects_write = False
         self._outermost_savepoint = ""
@@ -66,14 +69,16 @@ class Transaction:
         return Kind.WRITE in self._kinds or self._expects_write
 
     def expect_write(self, connection: Any) -> None:
-        """The library has changes that it will flush later, perhaps after the handler."""
+        """Note that the library has changes which it will flush later, perhaps after the block."""
         self._join(connection, self._blocks_of_caller(), Kind.WRITE)
         self._expects_write = True
 
     def before_statement(self, connection: Any, statement: str) -> bool:
-        """Returns True for a write that needs a check, and that autocommit would leave without.
+        """Call this with the text of each statement, just before the statement is sent.
 
-        The caller must then run it in a transaction, or else call `before_autocommit`.
+        It returns True for a write that needs a check, and that autocommit would commit without
+        one. The caller must then run it in a transaction, or else call `before_autocommit`. A
+        statement that commits, such as COMMIT, raises what `before_commit` does.
         """
         kind = kind_of(statement)
         if kind is Kind.SETTING and self._dialect == "sqlite":
@@ -99,7 +104,11 @@ class Transaction:
         return is_autocommit and kind is Kind.WRITE and not self.is_unchecked
 
     def before_commit(self, connection: Any) -> None:
-        """If this raises, it has rolled the driver's connection back."""
+        """Call this just before the commit, which must go ahead only if this returns.
+
+        It raises `LockLost` if a conflicting block has committed first. Whatever it raises, it has
+        rolled the driver's connection back.
+        """
         if Kind.WRITE not in self._kinds or self.is_unchecked:
             return
         blocks = self._blocks_of_caller()
@@ -148,7 +157,10 @@ class Transaction:
             self._start_afresh()
 
     def prune(self, connection: Any, set_up: str) -> int:
-        """Delete old versions and expired receipts, on an idle connection. Returns how many."""
+        """Delete old versions and expired receipts, on an idle connection. Returns how many.
+
+        `set_up` says how to create the tables, for the error that is raised if they are missing.
+        """
         with _NamingMissingTables(set_up):
             return pruning.prune(self._driver(connection))
 
@@ -198,7 +210,7 @@ class Transaction:
     def _read_versions(self, connection: Any, new: list[Versions], kind: Kind) -> None:
         is_open = self._is_open(connection)
         if is_open and kind not in (Kind.READ, Kind.WRITE):
-            return  # a read here could spoil a SET TRANSACTION, or fail before a ROLLBACK TO
+            return  # a read must not come before SET TRANSACTION, or ROLLBACK TO after an error
         # A transaction that is open may have a snapshot from before the block's own read.
         if unread := [each for each in new if is_open or not each.was_read]:
             with _NamingMissingTables(unread[0].set_up):
@@ -207,7 +219,7 @@ class Transaction:
         self._blocks |= {each: True for each in new if each not in unread}
 
     def _kind_on_sqlite(self, connection: Any, statement: str) -> Kind:
-        """There a SAVEPOINT outside a transaction begins one, and its RELEASE commits."""
+        """On SQLite a SAVEPOINT outside a transaction begins one, and its RELEASE commits."""
         words = re.findall(r"\w+", statement.upper())
         if words[0] == "SAVEPOINT" and not connection.in_transaction:
             if self._is_autocommit(connection):
@@ -233,7 +245,7 @@ class Transaction:
         return bool(self._kinds or self._driver(connection).is_in_transaction())
 
     def _is_autocommit(self, connection: Any) -> bool:
-        """A transaction that is begun by its text suspends the driver's autocommit."""
+        """Whether the next statement commits by itself, which it does not after a BEGIN."""
         if (
             self._dialect not in DIALECTS
             or not (driver := self._driver(connection)).is_autocommit()

@@ -12,18 +12,22 @@ from .versions import Versions
 
 
 class BaseDatabase(ABC):
-    """The base of each SQL library's `Database`. Its hooks drive a `Transaction`."""
+    """The base of what `UserLock(database=...)` takes. Subclass it for another SQL library.
+
+    The subclass says which database has a user's data, and lends its connections. The library's
+    hooks must also report each transaction to a `Transaction`.
+    """
 
     set_up = "create userlock's tables"
     """How the tables are created, for the error that says that they are missing."""
 
     @abstractmethod
     def source_of(self, user: User) -> Hashable:
-        """Names the database that has this user's data, as its `Transaction`s name it."""
+        """Return a name for the database that has this user's data, as its `Transaction`s have."""
 
     @abstractmethod
     def borrow(self, user: User) -> AbstractContextManager[tuple[Any, Any]]:
-        """A `Transaction` and the driver's connection, for reading a receipt.
+        """Lend a `Transaction` and the driver's connection to the user's database, for a read.
 
         They should be the caller's own if it has a connection open, as the pool may have no other.
         """
@@ -32,16 +36,18 @@ class BaseDatabase(ABC):
     def borrow_for_answer(
         self, user: User, *, has_committed: bool
     ) -> AbstractContextManager[tuple[Any, Any, bool]]:
-        """Likewise for keeping an answer, and whether the handler's transaction is still open.
+        """Lend what `borrow` does, for keeping the answer of a request that has a key.
 
-        If it is, it must be that one. If not, the answer is committed on the connection at once.
+        The third value says whether the handler's transaction is still open. If so, the other two
+        must be that transaction's. If not, the answer is committed on the connection at once.
+        `has_committed` says whether the handler has committed a write, or has tried to.
         """
 
     def expect_flushes(self, user: User) -> None:  # noqa: B027  (a library may write at once)
-        """A handler is over. Call `expect_write` on each transaction that has unsaved changes."""
+        """After a handler, call `expect_write` on each transaction that has unsaved changes."""
 
     def drop_stale(self, users: Iterable[User]) -> None:  # noqa: B027  (a library may cache nothing)
-        """Forget what the caller has read from their databases, as it is about to wait for them."""
+        """Forget what the caller has read from these users' databases, before it waits for them."""
 
     def _versions_for(
         self, acquisition: Acquisition, reporter: Reporter, source: Hashable

@@ -60,10 +60,12 @@ def _write_and_compare(
 
 
 def _write_versions(driver: Driver, blocks: list[Versions]) -> tuple[Rows, Rows] | None:
-    """None if the snapshot is too old to change them, and yet the commit is to go ahead."""
+    """Returns None if the snapshot is too old to change them, and no block enforces."""
     if driver.dialect is not POSTGRESQL or any(each.is_enforced for each in blocks):
         return versions.write(driver, blocks)
-    driver.change("SAVEPOINT userlock")  # or that error would abort the whole transaction
+    driver.change(
+        "SAVEPOINT userlock"
+    )  # or a serialization failure would abort the whole transaction
     try:
         return versions.write(driver, blocks)
     except Exception as error:

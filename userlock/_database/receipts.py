@@ -22,11 +22,11 @@ class Receipt:
         self.payload = payload
         self._keep = ceil(keep) + 1  # the database's clock is read in whole seconds
         self._run = new_version()
-        self._replaces = self._run  # the run whose row it may take over
+        self._replaces = self._run  # the earlier run whose row this one may overwrite
         self._may_exist = False
 
         self.is_written = False  # in a transaction, which may not have committed
-        self.written_with: int | None = None  # the user's version in the last commit that had it
+        self.written_with: int | None = None  # the user's version in the commit that last wrote it
         self.is_committed = False
         self.is_refused = False
 
