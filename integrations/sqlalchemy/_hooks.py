@@ -95,8 +95,12 @@ def _before_statement(
 def _before_commit(connection: Connection) -> None:
     transaction = transactions.pop(connection, None)
     if transaction is not None and not connection.invalidated:
-        with driver_of(connection) as raw:
+        raw = connection.connection.dbapi_connection
+        try:
             transaction.before_commit(raw)
+        except BaseException as error:
+            _handle_error(connection, raw, error)
+            raise
 
 
 def _before_two_phase_commit(connection: Connection, *_: object) -> None:

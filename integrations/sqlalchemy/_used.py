@@ -7,18 +7,23 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+_LAST_USER = "_userlock_last_user"
+
 
 class UsedByCaller(Generic[T]):
     def __init__(self, name: str) -> None:
         self._used: ContextVar[tuple[weakref.ref[T], ...]] = ContextVar(name, default=())
-        # A context can be copied to another thread, and an object can be handed to one.
-        self._last_user: weakref.WeakKeyDictionary[T, int] = weakref.WeakKeyDictionary()
 
     def add(self, used: T) -> None:
-        self._last_user[used] = threading.get_ident()
-        others = [each for each in self._used.get() if each() is not None and each() is not used]
+        vars(used)[_LAST_USER] = threading.get_ident()
+        others = [each for each in self._used.get() if each() not in (None, used)]
         self._used.set((*others, weakref.ref(used)))
 
     def alive(self) -> list[T]:
-        alive = [each for reference in self._used.get() if (each := reference()) is not None]
-        return [each for each in alive if self._last_user.get(each) == threading.get_ident()]
+        # A context can be copied to another thread, and an object can be handed to one.
+        caller = threading.get_ident()
+        return [
+            each
+            for reference in self._used.get()
+            if (each := reference()) is not None and vars(each)[_LAST_USER] == caller
+        ]

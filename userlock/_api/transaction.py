@@ -201,9 +201,9 @@ class Transaction:
 
     def _join(self, connection: Any, blocks: list[Versions], kind: Kind) -> None:
         """From now on the transaction is checked for these blocks, wherever it commits."""
-        if new := [each for each in blocks if each not in self._blocks]:
-            self._read_versions(connection, new, kind)
         for block in blocks:
+            if block not in self._blocks:  # one read serves all that are new
+                self._read_versions(connection, [b for b in blocks if b not in self._blocks], kind)
             if block.receipts and kind is Kind.WRITE:
                 self._receipts |= dict.fromkeys(block.receipts, block)
 
@@ -215,8 +215,8 @@ class Transaction:
         if unread := [each for each in new if is_open or not each.was_read]:
             with _NamingMissingTables(unread[0].set_up):
                 rows = versions.read(self._driver(connection), unread, apart=not is_open)
-            self._blocks |= {each: each.note_read(rows) for each in unread}
-        self._blocks |= {each: True for each in new if each not in unread}
+        for each in new:
+            self._blocks[each] = each.note_read(rows) if each in unread else True
 
     def _kind_on_sqlite(self, connection: Any, statement: str) -> Kind:
         """On SQLite a SAVEPOINT outside a transaction begins one, and its RELEASE commits."""

@@ -30,15 +30,17 @@ def _write_and_compare(
 ) -> list[Versions]:
     # 1. Claim each new key. A receipt comes before the versions, as it does when its answer is
     #    added to an open transaction. In another order, two runs of one key could deadlock.
-    earlier = [each for each in receipts if each.is_written]
+    earlier = []
     for receipt, block in receipts.items():
-        if receipt not in earlier and not receipt.write(driver):
+        if receipt.is_written:
+            earlier.append(receipt)
+        elif not receipt.write(driver):
             return [block]
 
     # 2. Change the versions, and see whether a rival had.
     rows = _write_versions(driver, [*blocks])
     outdated = [b for b in blocks if not (rows and blocks[b] and b.is_unchanged(rows[0]))]
-    if refused := [each for each in outdated if each.is_enforced]:
+    if outdated and (refused := [each for each in outdated if each.is_enforced]):
         return refused
 
     # 3. A receipt that went with an earlier commit is written again, unless the user's version

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._errors import LockUsageError
+from .prepared import prepared_on
 
 
 class Dialect(NamedTuple):
@@ -33,6 +34,7 @@ class Driver:
         self.connection = connection
         self.dialect = dialect_named(dialect)
         self._placeholder = "?" if paramstyle == "qmark" else "%s"
+        self.prepared = prepared_on(connection) if self.dialect is POSTGRESQL else None
 
     def query(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
         """Returns its rows."""
@@ -40,6 +42,10 @@ class Driver:
         rows: Sequence[Any] = cursor.fetchall()
         cursor.close()
         return rows
+
+    def query_often(self, statement: str, values: Sequence[object]) -> Sequence[Any]:
+        """Like `query`, for one that every request sends. Its rows may stay in memory."""
+        return (self.prepared or self).query(statement, values)
 
     def change(self, statement: str, values: Sequence[object] = ()) -> int:
         """Returns how many rows it matched."""
@@ -62,30 +68,32 @@ class Driver:
         cursor.close()
         return rows
 
-    def query_apart(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
+    def query_apart(
+        self, statement: str, values: Sequence[object] = (), *, is_often: bool = False
+    ) -> Sequence[Any]:
         """Read on an idle connection, and leave it idle.
 
         Inside the handler's transaction, the read would fix its snapshot before it has taken its
         row locks, and on SQLite would make its first write fail if anyone else has written.
         """
-        connection = self.connection
+        connection, query = self.connection, self.query_often if is_often else self.query
         if self.is_autocommit():
-            return self.query(statement, values)
+            return query(statement, values)
         if (
             self.dialect is MYSQL
             and self.is_in_transaction() is None
             and not self._mysql_says_idle()
         ):
-            return self.query(statement, values)  # a commit would take somebody's work along
+            return query(statement, values)  # a commit would take somebody's work along
         if self.dialect is not POSTGRESQL:
             try:
-                return self.query(statement, values)
+                return query(statement, values)
             finally:
                 with suppress(Exception):  # a broken connection shows in the next statement
                     connection.commit()
         try:
             connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
-            return self.query(statement, values)
+            return query(statement, values)
         finally:
             try:
                 connection.autocommit = False

@@ -2,6 +2,7 @@
 
 import re
 from enum import IntEnum, auto
+from functools import lru_cache
 
 
 class Kind(IntEnum):  # which is quicker to hash than a plain Enum
@@ -32,10 +33,15 @@ _BY_FIRST_WORD = {
 _FIRST_WORD = re.compile(r"(?:[\s(;]|--[^\n]*|#[^\n]*|/\*(?!!).*?\*/)*+(\w*)", re.DOTALL)
 _WRITING_WORD = re.compile(r"\b(?:INSERT|UPDATE|DELETE|MERGE)\b")
 _TO_SAVEPOINT = re.compile(r"\bTO\b")
+_LONGEST_CACHED = 4096
 
 
 def kind_of(statement: str) -> Kind:
     """A statement that is not known is a write, since checking a read does no harm."""
+    return _cached_kind(statement) if len(statement) <= _LONGEST_CACHED else _parse(statement)
+
+
+def _parse(statement: str) -> Kind:
     text = statement.upper()
     first = _FIRST_WORD.match(text)
     kind = _BY_FIRST_WORD.get(first[1] if first else "", Kind.WRITE)
@@ -50,3 +56,6 @@ def kind_of(statement: str) -> Kind:
     if may_write and _WRITING_WORD.search(text):
         return Kind.WRITE
     return Kind.SETTING if kind is Kind.ROLLBACK and _TO_SAVEPOINT.search(text) else kind
+
+
+_cached_kind = lru_cache(maxsize=512)(_parse)  # an ORM sends the same texts again and again

@@ -20,11 +20,12 @@ from .._acquisition.states import OVER, Step
 from .._errors import LockLost
 from .._events import EventKind
 from .._mode import Mode
-from .._runtime.clock import wall_time
+from .._runtime.clock import now, wall_time
 from .driver import MYSQL, POSTGRESQL, Dialect, Driver
 
 NONE = 0  # the version of a missing row
 TRUST_MISSING_FOR = 86400.0  # well below the seven days after which a row may be pruned
+TRUST_CATALOG_FOR = 10.0
 
 
 class Row(NamedTuple):
@@ -62,7 +63,9 @@ class Versions:
         self._reporter = reporter
         key, resources = acquisition.request.key, acquisition.request.scope.resources
         self.is_whole = resources is None
-        self.ids = [row_id(key), *[row_id(key, each) for each in resources or ()]]
+        self.ids = [row_id(key)]
+        for resource in resources or ():
+            self.ids.append(row_id(key, resource))
         self._first: list[int] = []  # the watched values, as the block first read them
         # For each, the value before and after the block's last commit. That commit may have
         # failed after its check, or its outcome may be unknown, and neither value is a rival's.
@@ -84,10 +87,14 @@ class Versions:
         return all(value == first or value in accepted for value, first, accepted in known)
 
     def is_unchanged(self, before: Rows) -> bool:
-        # A row that is missing may have been pruned, but not one that was written this recently.
-        trusts_missing = wall_time() - self._seen_at < TRUST_MISSING_FOR
-        pairs = zip(self._watched(before), self._accepted, strict=True)
-        return all(trusts_missing if value == NONE else value in known for value, known in pairs)
+        for value, accepted in zip(self._watched(before), self._accepted, strict=True):
+            if value == NONE:
+                # The row may have been pruned, but not if it was written since a recent read.
+                if wall_time() - self._seen_at >= TRUST_MISSING_FOR:
+                    return False
+            elif value not in accepted:
+                return False
+        return True
 
     def note_commit(self, before: Rows, after: Rows) -> None:
         self._accepted = list(zip(self._watched(before), self._watched(after), strict=True))
@@ -130,7 +137,9 @@ _MISSING = Row()
 def read(driver: Driver, blocks: Iterable[Versions], *, apart: bool) -> Rows:
     ids = [each for block in blocks for each in block.ids]
     statement = _select("version, whole_version", len(ids))
-    return _by_id((driver.query_apart if apart else driver.query)(statement, ids))
+    if apart:
+        return _by_id(driver.query_apart(statement, ids, is_often=True))
+    return _by_id(driver.query_often(statement, ids))
 
 
 def write(driver: Driver, blocks: Iterable[Versions]) -> tuple[Rows, Rows]:
@@ -139,35 +148,57 @@ def write(driver: Driver, blocks: Iterable[Versions]) -> tuple[Rows, Rows]:
     From here until the commit, the rows are locked, so no rival can come in between.
     """
     new: dict[str, Row] = {}
+    is_all_whole = True
     for block in blocks:
+        is_all_whole &= block.is_whole
         for each in block.ids:
-            version, whole_version = new.get(each) or Row(new_version())
+            version, whole_version = new.get(each) or (new_version(), NONE)
             new[each] = Row(version, version if block.is_whole else whole_version)
     ids = sorted(new)  # everybody locks rows in this order, so nobody deadlocks
-    statement = _upsert(driver.dialect, len(ids), all(row.whole_version for row in new.values()))
+    statement = _upsert(driver.dialect, len(ids), is_all_whole)
+    values = [value for each in ids for value in (each, *new[each])]
     if driver.dialect is POSTGRESQL:
-        # Left until the commit, a deferred foreign key could wait for a transaction that is
-        # itself waiting for these rows. The values can stand in the text, as they are only our
-        # own hexadecimal digests and integers.
-        literals = tuple([value for each in ids for value in (f"'{each}'", *new[each])])
-        statement = f"{statement.replace('?', '%s') % literals} RETURNING id, {_PREVIOUS}"
-        rows = driver.query_after("SET CONSTRAINTS ALL IMMEDIATE", statement)
+        before = _by_id(_write_on_postgresql(driver, statement, values, is_all_whole))
     else:
-        driver.change(statement, [value for each in ids for value in (each, *new[each])])
-        rows = driver.query(_select(_PREVIOUS, len(ids)), ids)
-    before = _by_id(rows)
-    after = {
-        each: Row(version, whole_version or before[each].whole_version)
-        for each, (version, whole_version) in new.items()
-    }
-    return before, after
+        driver.change(statement, values)
+        before = _by_id(driver.query(_select(_PREVIOUS, len(ids)), ids))
+    for each, (version, whole_version) in new.items():
+        if whole_version == NONE:
+            new[each] = Row(version, before[each].whole_version)
+    return before, new
+
+
+def _write_on_postgresql(
+    driver: Driver, upsert: str, values: Sequence[object], is_all_whole: bool
+) -> Sequence[Any]:
+    """Check deferred constraints and then run the upsert, in one round trip.
+
+    Left until the commit, a deferred foreign key could wait for a transaction that is itself
+    waiting for these rows. But a query that shares its round trip can't be prepared, and planning
+    it costs as much as a trip. So the upsert goes alone if the database lately had nothing to
+    defer. Only holds of whole users do that: should a migration have added such a key since,
+    they can deadlock only with a transaction that conflicts with them anyway.
+    """
+    prepared = driver.prepared if is_all_whole else None
+    is_asking = False
+    if prepared is not None and not prepared.has_deferrable:
+        if now() < prepared.catalog_read_at + TRUST_CATALOG_FOR:
+            return prepared.query(upsert, values)
+        is_asking = True
+    # The values can stand in the text, as they are our own hexadecimal digests and integers.
+    text = upsert.replace("?", "%r") % tuple(values) + f", {_HAS_DEFERRABLE}" * is_asking
+    rows = driver.query_after("SET CONSTRAINTS ALL IMMEDIATE", text)
+    if prepared is not None and is_asking:
+        prepared.has_deferrable, prepared.catalog_read_at = rows[0][-1], now()
+    return rows
 
 
 _PREVIOUS = "previous_version, previous_whole_version"
+_HAS_DEFERRABLE = "EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgdeferrable)"
 
 
 def _by_id(rows: Iterable[Sequence[int]]) -> Rows:
-    return {str(each): Row(version, whole_version) for each, version, whole_version in rows}
+    return {str(row[0]): Row(row[1], row[2]) for row in rows}
 
 
 @lru_cache(maxsize=64)
@@ -193,4 +224,5 @@ def _upsert(dialect: Dialect, count: int, is_all_whole: bool) -> str:
         f"version = {new.format('version')}, "
         f"whole_version = {whole_version}, "
         f"written_at = {new.format('written_at')}"
+        f"{f' RETURNING id, {_PREVIOUS}' if dialect is POSTGRESQL else ''}"
     )

@@ -11,6 +11,7 @@ from tests.support.databases import MySql, Postgres
 from tests.support.manual import ROOT
 from userlock import UserLock
 from userlock._database.driver import Driver
+from userlock._database.prepared import Prepared
 from userlock.integrations.sqlalchemy import Database
 
 # Django's default for MySQL is READ COMMITTED, and the server's own is REPEATABLE READ.
@@ -131,11 +132,15 @@ def rival(db):
 @pytest.fixture
 def statements(monkeypatch):
     """The first word of each statement that userlock itself sends."""
-    sent, execute, query_after = [], Driver._execute, Driver.query_after
+    sent, execute, query_after, query = [], Driver._execute, Driver.query_after, Prepared.query
 
     def noted(self, statement, values):
         sent.append(statement.split()[0])
         return execute(self, statement, values)
+
+    def prepared_noted(self, statement, values):
+        sent.append(statement.split()[0])
+        return query(self, statement, values)
 
     def both_noted(self, *both):
         sent.extend(each.split()[0] for each in both)
@@ -143,4 +148,5 @@ def statements(monkeypatch):
 
     monkeypatch.setattr(Driver, "_execute", noted)
     monkeypatch.setattr(Driver, "query_after", both_noted)
+    monkeypatch.setattr(Prepared, "query", prepared_noted)
     return sent
