@@ -20,7 +20,7 @@ from . import _idempotency
 from ._checks import check_arguments, check_once
 from ._fingerprint import Fingerprint
 from ._guests import check_cookie_name, user_or_guest
-from ._http import METHODS, Refusal, problem_for
+from ._http import METHODS, Refusal, audit_lines, problem_for
 from ._idempotency import Answer
 
 __all__ = ["FlaskUserLock", "audit"]
@@ -30,12 +30,20 @@ _WHOLE_APP = ""
 
 
 class FlaskUserLock:
-    """Takes the lock of `user()` after every `before_request` hook, just before the view.
+    """Runs each view under its user's lock from `locks`, once `init_app` has been called.
 
-    `on_locked()` then drops what those hooks loaded, as `db.session.rollback` does.
-    `on_refusal(error)` may give a response in place of the 429 or 503. With `once`, a request that
-    repeats an `Idempotency-Key` gets the first one's response. With `guest_cookie`, a request that
-    has no user is locked under that cookie. `rules` marks views by the names that `audit` gives.
+    The lock is taken after every `before_request` hook, and kept until the response is complete. A
+    busy user gets a 429, and a 503 means that Redis is down. A wrong argument raises
+    `LockUsageError`.
+
+    - `user()` gives the request's user, or None if it is anonymous and needs no lock.
+    - `on_locked()` runs between the lock and the view, to drop what the hooks have loaded, as
+      `db.session.rollback` does.
+    - `on_refusal(error)` may give a response in place of the 429 or 503.
+    - `once` makes a request that repeats an `Idempotency-Key` get the first one's response. It is
+      True or a `Once`, and needs a lock that has a `database`.
+    - `guest_cookie` names a cookie under which a request without a user is locked.
+    - `rules` maps globs over the names that `audit` gives to `read_only` or `locking(...)`.
     """
 
     def __init__(
@@ -60,7 +68,11 @@ class FlaskUserLock:
         self._on_refusal = on_refusal
 
     def init_app(self, target: flask.Flask | flask.Blueprint) -> None:
-        """Cover all its views, also those added later. A blueprint's lock wins over its app's."""
+        """Lock all the views of an app or a blueprint, also those that are added later.
+
+        A blueprint's lock wins over its app's. It raises `LockUsageError` if `target` has another
+        `FlaskUserLock` already.
+        """
         if isinstance(target, flask.Blueprint):
             target.record(lambda s: self._cover(s.app, f"{s.name_prefix}.{s.name}".lstrip(".")))
         else:
@@ -94,28 +106,31 @@ class FlaskUserLock:
 
 
 def audit(app: flask.Flask) -> list[tuple[str, str]]:
-    """Each "METHOD /path", and "locked", "scoped", "read-only" or "unlocked".
+    """List how each view of `app` is locked, as `flask userlock-audit` prints it.
 
-    After them comes each of `rules` that matches no view, as an "unmatched rule".
+    Each line is a name such as "POST /buy", and "locked", "scoped", "read-only" or "unlocked". A
+    route that serves every method has "*" for it, and a further line for each method that is
+    locked differently. HEAD has a line only if it differs from GET, or has a handler of its own.
+
+    At the end comes each of `rules` that has no effect, as an "unmatched rule" or a "shadowed
+    rule".
     """
     found = []
+    names: dict[FlaskUserLock, list[str]] = {lock: [] for lock in _scopes_of(app).values()}
     for route in app.url_map.iter_rules():
         if route.endpoint not in app.view_functions:
             continue  # a redirect, or a rule that only builds URLs
         lock = _lock_for(app, route.endpoint)
+        methods = [m for m in route.methods or ["*", *METHODS] if not _flask_answers(route, m)]
+        kinds = {m: _rule_for(app, lock, route, m).kind if lock else "unlocked" for m in methods}
+        found += audit_lines(route.rule, kinds)
         view_class = getattr(app.view_functions[route.endpoint], "view_class", None)
-        for method in route.methods or ["*"]:
-            is_get = method == "HEAD" and "GET" in (route.methods or ())
-            if (is_get and not hasattr(view_class, "head")) or _flask_answers(route, method):
-                continue
-            kind = _rule_for(app, lock, route, method).kind if lock else "unlocked"
-            found.append((f"{method} {route.rule}", kind))
-    names: dict[FlaskUserLock | None, list[str]] = {}
-    for route in app.url_map.iter_rules():
-        served = [f"{method} {route.rule}" for method in route.methods or METHODS]
-        names.setdefault(_lock_for(app, route.endpoint), []).extend(served)
-    unmatched = [line for lock in names if lock for line in lock._rules.unmatched(names[lock])]
-    return sorted(found) + unmatched
+        if hasattr(view_class, "head") and "GET" in kinds and kinds["GET"] == kinds.get("HEAD"):
+            found.append((f"HEAD {route.rule}", kinds["HEAD"]))
+        if lock:
+            names[lock] += [f"{method} {route.rule}" for method in methods if method != "*"]
+    useless = [line for lock in names for line in lock._rules.unmatched(names[lock])]
+    return sorted(found) + useless
 
 
 @dataclass
@@ -195,7 +210,7 @@ def _note_response(_: flask.Flask, response: flask.Response) -> None:
             response.make_sequence()  # the page of an abort() only looks like a stream
         exchange.body_needs_lock = is_locked and (response.is_streamed or has_callbacks)
         if exchange.run is not None and exchange.run.is_replay:
-            # after_request has had its say in the first answer, and may have set a cookie now.
+            # The kept answer has been through after_request, so undo what that has done again.
             response.status, headers, body = exchange.run.answer
             response.set_data(body)
             response.headers.clear()
@@ -204,10 +219,12 @@ def _note_response(_: flask.Flask, response: flask.Response) -> None:
             exchange.answer = Answer(response.status, [*response.headers], response.get_data())
 
 
+def _scopes_of(app: flask.Flask) -> dict[str, FlaskUserLock]:
+    return app.extensions[_NAME].scopes if _NAME in app.extensions else {}
+
+
 def _lock_for(app: flask.Flask, endpoint: str) -> FlaskUserLock | None:
-    scopes: dict[str, FlaskUserLock] = (
-        app.extensions[_NAME].scopes if _NAME in app.extensions else {}
-    )
+    scopes = _scopes_of(app)
     scope = endpoint.rpartition(".")[0]
     while scope and scope not in scopes:
         scope = scope.rpartition(".")[0]

@@ -15,11 +15,11 @@ class Mode(StrEnum):
     """What the lock does to a request. A member equals its name in lower case."""
 
     ENFORCE = "enforce"
-    """It waits for its user's lock, and a conflicting commit is refused."""
+    """A request waits for its user's lock, and a conflicting commit is refused."""
     OBSERVE = "observe"
-    """It takes the lock if that is free, and otherwise runs at once and reports the overlap."""
+    """A request takes the lock if that is free, and otherwise runs at once and is reported."""
     OFF = "off"
-    """It runs, and sends nothing to Redis."""
+    """A request runs at once, and sends nothing to Redis."""
 
 
 ModeHook: TypeAlias = Callable[[User, str], Mode | str | None]
@@ -43,6 +43,13 @@ def ask(hook: ModeHook, user: User, label: str) -> Mode:
     if (mode := _named(answer)) is None and answer is not None:
         log_sparingly("the mode hook returned %r, which is no mode; enforcing", answer)
     return mode or Mode.ENFORCE
+
+
+def raise_if_enforcing(mode: Mode, error: LockUsageError) -> None:
+    """In the other modes a handler must work as it did without the lock, so this only logs."""
+    if mode is Mode.ENFORCE:
+        raise error
+    log_sparingly("enforcing would fail this request: %s", error)
 
 
 def _named(name: object) -> Mode | None:

@@ -7,6 +7,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ._api.block import Block
+from ._api.generators import watch_for_drop
 from ._api.lease import Lease
 from ._api.lock import UserLock
 from ._api.ownership import PortableHoldings, owned, with_holdings
@@ -17,6 +18,7 @@ from ._api.transaction import Transaction
 from ._database.base import BaseDatabase
 from ._errors import BadKey, LockBusy, LockUnavailable
 from ._log import log_sparingly
+from ._mode import Mode
 from ._runtime.watched_exit import WatchedExit
 from ._user import UserLike
 
@@ -38,13 +40,22 @@ class Turn:
         self._entered = self._passed_on = self._ended = False
         self._exit_watch: object = None
         self.leases: tuple[Lease, ...] = ()
-        """One for each user taken. Empty for an anonymous or read-only request."""
+        """A `Lease` for each user that was taken. It is empty if anonymous or read-only."""
         self.refused = False
         """Whether `take` has answered through its `on_refusal`."""
         self._run: Run | None = None
         self._request: tuple[Any, ...] | None = None  # what the last `take` has locked
         self._holdings = PortableHoldings()
         self._holdings.resume()
+
+    @property
+    def is_enforced(self) -> bool:
+        """Whether it has taken a user in the mode ENFORCE.
+
+        If not, the adapter must not fail a request that would have worked without the lock.
+        """
+        taken = [lease._acquisition for lease in self.leases]
+        return any(each is not None and each.mode is Mode.ENFORCE for each in taken)
 
     def take(
         self,
@@ -57,10 +68,12 @@ class Turn:
         within: float = inf,
         on_refusal: Callable[[LockBusy | LockUnavailable], T] | None = None,
     ) -> T | None:
-        """Lock as `rule` says, or raise what `hold` would. `within` can shorten the wait.
+        """Take the request's lock from `locks` as `rule` says, or raise what `hold` would.
 
-        `args` and `kwargs` are the handler's, for `also=` and for a `user` that names one of them.
-        Nothing more is asked about a request once it proves read-only or anonymous.
+        `user` is a function without arguments that gives the user, or the name of a parameter of
+        the handler. `args` and `kwargs` are the handler's arguments, from which that parameter,
+        `also=` and `once=` are read. `within` shortens the wait to that many seconds. `user` is not
+        called for a read-only request, nor is `also=` for an anonymous one.
 
         With `on_refusal`, a `LockBusy` or `LockUnavailable` is not raised. Instead `refused` is
         set, and what `on_refusal(error)` gives is returned. The handler must not run then.
@@ -85,7 +98,7 @@ class Turn:
     def call(
         self, handler: Callable[[], T], recovering: Callable[[Callable[..., Any]], T] | None = None
     ) -> T:
-        """After `take`, call the handler, unless its `once=` finds that this request is a repeat.
+        """After `take`, return `handler()`, unless its `once=` finds that the request is a repeat.
 
         Then it returns the first request's result, or raises `AnswerLost` or `KeyReused`. A
         `recover` is called with the arguments that `take` got, or else by `recovering(recover)`.
@@ -98,9 +111,10 @@ class Turn:
         return result
 
     def start_run(self, transport: Transport) -> Run | None:
-        """In place of `call`, for a protocol that has keys of its own, or whose answer comes later.
+        """Look up the request's key, for a protocol that has keys of its own or answers later.
 
-        None for an ordinary request. It may raise `BadKey`, `AnswerLost` or `KeyReused`.
+        Use it after `take`, in place of `call`. It returns a `Run` that says what to do, or None
+        for a request without a key. It may raise `BadKey`, `AnswerLost` or `KeyReused`.
         """
         if self._request is None:
             return None
@@ -109,9 +123,10 @@ class Turn:
         return self._run
 
     def cover(self, body: Iterable[T]) -> Generator[T, Any, Any]:
-        """Pass the turn on to `body`, until that is finished, closed or dropped.
+        """Wrap `body` in a generator that keeps the lock until it is finished, closed or dropped.
 
-        The body owns the leases while it runs, and between its items nobody does.
+        The turn then outlives its `with` block. The body owns the leases while it runs, and between
+        its items nobody does.
         """
 
         def inside() -> Generator[Any, Any, Any]:
@@ -119,17 +134,16 @@ class Turn:
                 try:
                     yield
                     # chain() hides close(), which `yield from` would call a second time.
-                    result = yield from body if isinstance(body, Generator) else chain(body)
-                    self._end_run()
-                    return result
+                    return (yield from body if isinstance(body, Generator) else chain(body))
                 finally:
                     if hasattr(body, "close"):
                         body.close()
             finally:
-                self.end()
+                self._finish(is_own_request=not was_dropped())
 
         self.suspend()
         covered = with_holdings(inside, self._holdings)
+        was_dropped = watch_for_drop(covered)
         next(covered)  # a generator that has not started would skip its `finally`
         self._passed_on = True
         return covered
@@ -140,7 +154,7 @@ class Turn:
             self._holdings.suspend()
 
     def end(self) -> None:
-        """Release the lock. Safe to repeat, and from any thread."""
+        """Release the lock. It is safe to repeat, and to call from any thread."""
         self._ended, self._request = True, None
         self._holdings.end()
         if self._run is not None:  # a block outside this turn may go on
@@ -148,10 +162,13 @@ class Turn:
         for block in self._blocks:
             block.__exit__(None, None, None)
 
-    def _end_run(self) -> None:
-        """Only the request's own thread can see the changes that it has yet to flush."""
-        if self._run is not None:
-            self._run.end()
+    def _finish(self, *, is_own_request: bool = True) -> None:
+        """End the turn, and first give its receipt to the changes that are not flushed yet."""
+        try:
+            if self._run is not None and is_own_request:
+                self._run.end()
+        finally:
+            self.end()
 
     def __enter__(self) -> Self:
         self._entered = True
@@ -159,10 +176,7 @@ class Turn:
 
     def _exit(self, *_: object) -> None:
         if not self._passed_on:
-            try:
-                self._end_run()
-            finally:
-                self.end()
+            self._finish()
         self._exit_watch = None
 
     if TYPE_CHECKING:

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary, WeakSet
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import DBAPIError
 
-from userlock import LockUsageError
 from userlock.adapter import Transaction
 
 from ._used import UsedByCaller
@@ -40,24 +39,29 @@ def new_transaction(connection: Connection) -> Transaction:
 @contextmanager
 def driver_of(connection: Connection) -> Iterator[Any]:
     """The driver's connection. Its errors are treated as those of SQLAlchemy's own statements."""
-    dialect, raw = connection.dialect, connection.connection.dbapi_connection
-    base = dialect.loaded_dbapi.Error
+    raw = connection.connection.dbapi_connection
     try:
         yield raw
-    except base as error:
+    except BaseException as error:
+        _handle_error(connection, raw, error)
+        raise
+
+
+def _handle_error(connection: Connection, raw: Any, error: BaseException) -> None:
+    dialect = connection.dialect
+    base = dialect.loaded_dbapi.Error
+    if isinstance(error, base):
         if is_gone := dialect.is_disconnect(error, raw, None):
             connection.invalidate(error)
         raise DBAPIError.instance(
             None, None, error, base, connection_invalidated=is_gone, dialect=dialect
         ) from error
-    except BaseException as error:
-        if not isinstance(error, Exception):  # an interruption may have left a reply unread
-            connection.invalidate(error)
-        raise
+    if not isinstance(error, Exception):  # an interruption may have left a reply unread
+        connection.invalidate(error)
 
 
 def connections_of_caller() -> list[Connection]:
-    """Those with an open transaction, oldest first."""
+    """The caller's connections that have an open transaction, oldest first."""
     alive = _connections.alive()
     return [c for c in alive if c in transactions and c.in_transaction() and not c.invalidated]
 
@@ -79,19 +83,24 @@ def _before_statement(
         streaming.add(connection)
     if (transaction := transactions.get(connection)) is None:
         transaction = transactions[connection] = new_transaction(connection)
-    with driver_of(connection) as raw:
-        needs_transaction = transaction.before_statement(raw, statement)
-    if needs_transaction:
-        raise LockUsageError(
-            "a write under AUTOCOMMIT can't be checked; use a transaction, or locks.unchecked()"
-        )
+    raw = connection.connection.dbapi_connection
+    try:  # as driver_of() does, without its cost for each statement
+        if transaction.before_statement(raw, statement):
+            transaction.before_autocommit(raw)
+    except BaseException as error:
+        _handle_error(connection, raw, error)
+        raise
 
 
 def _before_commit(connection: Connection) -> None:
     transaction = transactions.pop(connection, None)
     if transaction is not None and not connection.invalidated:
-        with driver_of(connection) as raw:
+        raw = connection.connection.dbapi_connection
+        try:
             transaction.before_commit(raw)
+        except BaseException as error:
+            _handle_error(connection, raw, error)
+            raise
 
 
 def _before_two_phase_commit(connection: Connection, *_: object) -> None:

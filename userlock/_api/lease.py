@@ -13,11 +13,14 @@ from .._user import User
 
 
 class Lease:
-    """One block's hold on one user. `UserLock` makes these; nothing here asks Redis."""
+    """One block's hold on one user, as `UserLock.hold` gives it.
+
+    Reading its properties never asks Redis.
+    """
 
     __slots__ = (
-        "_acquisition", "_holdings", "_is_open", "_left_intact", "_manager", "_namespace", "_owner",
-        "_versions", "_waited",
+        "_acquisition", "_holdings", "_is_covered", "_is_open", "_left_intact", "_manager",
+        "_namespace", "_owner", "_versions", "_waited",
     )  # fmt: skip
 
     def __init__(
@@ -36,23 +39,28 @@ class Lease:
         self._versions: Versions | None = None  # None unless its commits are checked
         self._waited = 0.0
         self._is_open = True
+        self._is_covered = True  # False if it asked for more than the hold that it re-entered
         self._left_intact = False  # it ended inside another block, so a later loss is not its own
 
     @property
     def user(self) -> User | None:
-        """Whose lock this is, or None when anonymous."""
+        """The `User` whose lock this is, or None if the block is anonymous."""
         return self._acquisition.user if self._acquisition else None
 
     @property
     def locked(self) -> bool:
-        """False when anonymous, failed open, released or lost, or when its mode took no lock."""
+        """Whether the block has the lock that it asked for, right now.
+
+        It is False if the block is anonymous, has failed open, or runs without that lock in the
+        mode OBSERVE or OFF, and once the lease is released or lost.
+        """
         if not self._is_open or self._acquisition is None or self.lost:
             return False
-        return self._acquisition.state is State.HELD
+        return self._is_covered and self._acquisition.state is State.HELD
 
     @property
     def degraded(self) -> bool:
-        """True when the block runs under fail-open."""
+        """Whether the block runs without the lock because Redis was down (it has failed open)."""
         return self._acquisition is not None and self._acquisition.outage is not None
 
     @property
@@ -65,14 +73,18 @@ class Lease:
 
     @property
     def fence(self) -> int | None:
-        """A number that grows with each conflicting grant. None if shared, degraded or Quorum."""
+        """A number that is greater for each later hold that conflicts with this one.
+
+        Another system can use it to reject the writes of an earlier holder. It is None for a shared
+        hold, on a `Quorum`, and if the block started without the lock.
+        """
         if self._acquisition is None or self._acquisition.options.shared:
             return None
         return self._acquisition.fence or None
 
     @property
     def waited(self) -> float:
-        """The seconds spent getting the lock."""
+        """The seconds that were spent getting the lock."""
         return self._waited
 
     def check(self) -> None:
@@ -84,13 +96,13 @@ class Lease:
             raise self._acquisition.lost_error()
 
     def release(self) -> None:
-        """End this block's hold early. Safe to repeat, and never raises for Redis's sake."""
+        """End this block's hold early. It is safe to repeat, and raises no error of Redis."""
         release([self])
 
     def __repr__(self) -> str:
         if self._acquisition is None:
             return "<Lease anonymous>"
-        state = "degraded" if self.degraded else "locked"
+        state = "degraded" if self.degraded else "locked" if self.locked else "unlocked"
         state = "lost" if self.lost else state if self._is_open else "released"
         return f"<Lease {self._acquisition.request.key!r} {state}>"
 

@@ -10,7 +10,11 @@ from .markers import UNMARKED, marker_of
 
 
 class Rules:
-    """`given` maps a glob over the names that the audit prints to `read_only` or `locking(...)`."""
+    """An adapter's `rules=`, which mark handlers by their names.
+
+    `given` maps a glob over the names that the audit prints to `read_only` or `locking(...)`. A
+    glob for GET also matches HEAD. Anything else raises `LockUsageError`.
+    """
 
     def __init__(self, given: Mapping[str, Callable[[Any], Any]] | None = None) -> None:
         if not isinstance(given, Mapping | None):
@@ -22,20 +26,32 @@ class Rules:
         ]
 
     def marked(self, name: str) -> list[object]:
-        """What the first matching rule has marked, to put first among a `Rule`'s arguments."""
+        """Return a list with the marker of the first rule that matches `name`, or an empty list.
+
+        Put it first among a `Rule`'s `marked` arguments, so that the handler's own marker wins.
+        """
         for _, glob, marked in self._rules:
             if _matches(glob, name):
                 return [marked]
         return []
 
     def unmatched(self, names: Iterable[str]) -> list[tuple[str, str]]:
-        """An audit's lines for the rules that match none of these names."""
-        names = list(names)
-        return [
-            (given, "unmatched rule")
-            for given, glob, _ in self._rules
-            if not any(_matches(glob, name) for name in names)
-        ]
+        """Return an audit's lines for the rules that apply to none of these names.
+
+        Each is the rule's glob and a reason: an "unmatched rule" matches no name, and a "shadowed
+        rule" matches only names that earlier rules have matched.
+        """
+        names, lines = list(names), []
+        taken: set[str] = set()
+        for given, glob, _ in self._rules:
+            matched = {name for name in names if _matches(glob, name)}
+            if matched <= taken:
+                lines.append((given, "shadowed rule" if matched else "unmatched rule"))
+            taken |= matched
+        return lines
+
+    def __len__(self) -> int:
+        return len(self._rules)
 
 
 def _matches(glob: str, name: str) -> bool:

@@ -13,6 +13,7 @@ from .._database.receipts import Found, Receipt
 from .._database.statements import Kind, kind_of
 from .._database.versions import Versions
 from .._errors import LockUsageError
+from .._mode import Mode, raise_if_enforcing
 from .ownership import owned
 
 _is_unchecked = ContextVar("userlock.unchecked", default=False)
@@ -28,11 +29,14 @@ def unchecked() -> Iterator[None]:
 
 
 class Transaction:
-    """A SQL library's hooks make one whenever a transaction begins, inside a block or not.
+    """Follows one SQL transaction, and refuses its commit if that would lose an update.
 
-    `source` names the database, as `BaseDatabase.source_of` does. `dialect` is "postgresql",
-    "mysql" or "sqlite", and `paramstyle` is the driver's. Each `connection` is the driver's own,
-    and so are the errors that pass through.
+    A SQL library's hooks make one whenever a transaction begins, inside a block or not. `source`
+    names the database, as `BaseDatabase.source_of` does. `dialect` is "postgresql", "mysql",
+    "mariadb" or "sqlite", and `paramstyle` is the driver's.
+
+    Each method takes the driver's own DB-API `connection`, and lets the driver's errors through. If
+    userlock's tables are missing, it raises `LockUsageError`.
     """
 
     def __init__(self, source: Hashable, dialect: str, paramstyle: str) -> None:
@@ -40,10 +44,11 @@ class Transaction:
         self._dialect = dialect
         self._paramstyle = paramstyle
         self.is_unchecked = _is_unchecked.get()
-        """Whether it began inside `unchecked()`."""
+        """Whether it began inside `UserLock.unchecked()`, and so commits without a check."""
         self._kinds: set[Kind] = set()  # of the statements that it has run
         self._expects_write = False
         self._outermost_savepoint = ""
+        self._last_driver: Driver | None = None
         # The blocks that it is checked for, and whether its snapshot is as new as theirs.
         self._blocks: dict[Versions, bool] = {}
         self._receipts: dict[Receipt, Versions] = {}  # of the runs during which it has written
@@ -64,14 +69,16 @@ class Transaction:
         return Kind.WRITE in self._kinds or self._expects_write
 
     def expect_write(self, connection: Any) -> None:
-        """The library has changes that it will flush later, perhaps after the handler."""
+        """Note that the library has changes which it will flush later, perhaps after the block."""
         self._join(connection, self._blocks_of_caller(), Kind.WRITE)
         self._expects_write = True
 
     def before_statement(self, connection: Any, statement: str) -> bool:
-        """Returns True for a write that needs a check, and that autocommit would leave without.
+        """Call this with the text of each statement, just before the statement is sent.
 
-        The caller must then refuse it, or run it in a transaction.
+        It returns True for a write that needs a check, and that autocommit would commit without
+        one. The caller must then run it in a transaction, or else call `before_autocommit`. A
+        statement that commits, such as COMMIT, raises what `before_commit` does.
         """
         kind = kind_of(statement)
         if kind is Kind.SETTING and self._dialect == "sqlite":
@@ -86,18 +93,22 @@ class Transaction:
             return False
 
         blocks = self._blocks_of_caller()
-        if (blocks or kind is Kind.BEGIN) and self._is_autocommit(connection):
+        is_autocommit = bool(blocks or kind is Kind.BEGIN) and self._is_autocommit(connection)
+        if is_autocommit:
             self._start_afresh()  # this statement is a transaction of its own, or begins one
         if self.is_unchecked and Kind.WRITE not in self._kinds:
             # A mere read, such as an ORM's reload, must not exempt the writes after unchecked().
             self.is_unchecked = _is_unchecked.get()
         self._join(connection, blocks, kind)
         self._kinds.add(kind)
-        is_checked = kind is Kind.WRITE and bool(blocks) and not self.is_unchecked
-        return is_checked and self._is_autocommit(connection)
+        return is_autocommit and kind is Kind.WRITE and not self.is_unchecked
 
     def before_commit(self, connection: Any) -> None:
-        """If this raises, it has rolled the driver's connection back."""
+        """Call this just before the commit, which must go ahead only if this returns.
+
+        It raises `LockLost` if a conflicting block has committed first. Whatever it raises, it has
+        rolled the driver's connection back.
+        """
         if Kind.WRITE not in self._kinds or self.is_unchecked:
             return
         blocks = self._blocks_of_caller()
@@ -106,7 +117,7 @@ class Transaction:
         driver = self._driver(connection)
         try:
             self._join(connection, blocks, Kind.WRITE)
-            with _naming_missing_tables(next(iter(self._blocks)).set_up):
+            with _NamingMissingTables(next(iter(self._blocks)).set_up):
                 rival_of = check_commit(driver, self._blocks, self._receipts)
         except BaseException:
             driver.roll_back()
@@ -121,13 +132,40 @@ class Transaction:
                 block.refuse()
             raise rival_of[0].refusal()
 
+    def before_autocommit(self, connection: Any) -> None:
+        """Call this if `before_statement` returned True, and the write can't get a transaction.
+
+        It raises `LockUsageError` in the mode ENFORCE. In the other modes the write must work as
+        it did without the lock, so its versions and receipts are committed just ahead of it.
+        That raises `LockLost` if another run has committed for the request's key.
+        """
+        is_enforced = any(each.is_enforced for each in self._blocks)
+        message = (
+            "a write under AUTOCOMMIT can't be checked; use a transaction, or locks.unchecked()"
+        )
+        raise_if_enforcing(Mode.ENFORCE if is_enforced else Mode.OBSERVE, LockUsageError(message))
+        driver = self._driver(connection)
+        try:
+            driver.change("BEGIN")
+            self._kinds.add(Kind.BEGIN)
+            self.before_commit(connection)
+            driver.commit()
+        except BaseException:
+            driver.roll_back()
+            raise
+        finally:
+            self._start_afresh()
+
     def prune(self, connection: Any, set_up: str) -> int:
-        """Delete old versions and expired receipts, on an idle connection. Returns how many."""
-        with _naming_missing_tables(set_up):
+        """Delete old versions and expired receipts, on an idle connection. Returns how many.
+
+        `set_up` says how to create the tables, for the error that is raised if they are missing.
+        """
+        with _NamingMissingTables(set_up):
             return pruning.prune(self._driver(connection))
 
     def _look_up(self, connection: Any, block: Versions, receipt: Receipt) -> Found | None:
-        with _naming_missing_tables(block.set_up):
+        with _NamingMissingTables(block.set_up):
             return receipt.look_up(self._driver(connection), apart=not self._is_open(connection))
 
     def _add_answer(
@@ -163,25 +201,25 @@ class Transaction:
 
     def _join(self, connection: Any, blocks: list[Versions], kind: Kind) -> None:
         """From now on the transaction is checked for these blocks, wherever it commits."""
-        if new := [each for each in blocks if each not in self._blocks]:
-            self._read_versions(connection, new, kind)
         for block in blocks:
+            if block not in self._blocks:  # one read serves all that are new
+                self._read_versions(connection, [b for b in blocks if b not in self._blocks], kind)
             if block.receipts and kind is Kind.WRITE:
                 self._receipts |= dict.fromkeys(block.receipts, block)
 
     def _read_versions(self, connection: Any, new: list[Versions], kind: Kind) -> None:
         is_open = self._is_open(connection)
         if is_open and kind not in (Kind.READ, Kind.WRITE):
-            return  # a read here could spoil a SET TRANSACTION, or fail before a ROLLBACK TO
+            return  # a read must not come before SET TRANSACTION, or ROLLBACK TO after an error
         # A transaction that is open may have a snapshot from before the block's own read.
         if unread := [each for each in new if is_open or not each.was_read]:
-            with _naming_missing_tables(unread[0].set_up):
+            with _NamingMissingTables(unread[0].set_up):
                 rows = versions.read(self._driver(connection), unread, apart=not is_open)
-            self._blocks |= {each: each.note_read(rows) for each in unread}
-        self._blocks |= {each: True for each in new if each not in unread}
+        for each in new:
+            self._blocks[each] = each.note_read(rows) if each in unread else True
 
     def _kind_on_sqlite(self, connection: Any, statement: str) -> Kind:
-        """There a SAVEPOINT outside a transaction begins one, and its RELEASE commits."""
+        """On SQLite a SAVEPOINT outside a transaction begins one, and its RELEASE commits."""
         words = re.findall(r"\w+", statement.upper())
         if words[0] == "SAVEPOINT" and not connection.in_transaction:
             if self._is_autocommit(connection):
@@ -197,14 +235,17 @@ class Transaction:
         self._expects_write = False
 
     def _blocks_of_caller(self) -> list[Versions]:
-        every = [lease._versions for lease in owned()]
-        return [*{each: None for each in every if each and each.source == self._source}]
+        blocks: dict[Versions, None] = {}
+        for lease in owned():
+            if (block := lease._versions) is not None and block.source == self._source:
+                blocks[block] = None
+        return [*blocks]
 
     def _is_open(self, connection: Any) -> bool:
         return bool(self._kinds or self._driver(connection).is_in_transaction())
 
     def _is_autocommit(self, connection: Any) -> bool:
-        """A transaction that is begun by its text suspends the driver's autocommit."""
+        """Whether the next statement commits by itself, which it does not after a BEGIN."""
         if (
             self._dialect not in DIALECTS
             or not (driver := self._driver(connection)).is_autocommit()
@@ -214,14 +255,21 @@ class Transaction:
         return Kind.BEGIN not in self._kinds if is_in_transaction is None else not is_in_transaction
 
     def _driver(self, connection: Any) -> Driver:
-        return Driver(connection, self._dialect, self._paramstyle)
+        driver = self._last_driver
+        if driver is None or driver.connection is not connection:
+            driver = self._last_driver = Driver(connection, self._dialect, self._paramstyle)
+        return driver
 
 
-@contextmanager
-def _naming_missing_tables(set_up: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if is_missing_table(error):
-            raise LockUsageError(f"userlock's tables are missing: {set_up}") from error
-        raise
+class _NamingMissingTables:
+    """Turns the driver's error for a missing table into one that names the fix."""
+
+    def __init__(self, set_up: str) -> None:
+        self._set_up = set_up
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and is_missing_table(error):
+            raise LockUsageError(f"userlock's tables are missing: {self._set_up}") from error

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._errors import LockUsageError
+from .prepared import prepared_on
 
 
 class Dialect(NamedTuple):
@@ -12,7 +13,8 @@ class Dialect(NamedTuple):
     now: str  # the database's own clock, in whole seconds since 1970
 
 
-POSTGRESQL = Dialect("postgresql", "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS BIGINT)")
+# EXTRACT would compute in NUMERIC, which is slower.
+POSTGRESQL = Dialect("postgresql", "CAST(date_part('epoch', clock_timestamp()) AS BIGINT)")
 MYSQL = Dialect("mysql", "UNIX_TIMESTAMP()")
 SQLITE = Dialect("sqlite", "CAST(strftime('%s', 'now') AS INTEGER)")
 
@@ -32,12 +34,18 @@ class Driver:
         self.connection = connection
         self.dialect = dialect_named(dialect)
         self._placeholder = "?" if paramstyle == "qmark" else "%s"
+        self.prepared = prepared_on(connection) if self.dialect is POSTGRESQL else None
 
     def query(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
+        """Returns its rows."""
         cursor = self._execute(statement, values)
         rows: Sequence[Any] = cursor.fetchall()
         cursor.close()
         return rows
+
+    def query_often(self, statement: str, values: Sequence[object]) -> Sequence[Any]:
+        """Like `query`, for one that every request sends. Its rows may stay in memory."""
+        return (self.prepared or self).query(statement, values)
 
     def change(self, statement: str, values: Sequence[object] = ()) -> int:
         """Returns how many rows it matched."""
@@ -46,30 +54,46 @@ class Driver:
         cursor.close()
         return count
 
-    def query_apart(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
+    def query_after(self, command: str, statement: str) -> Sequence[Any]:
+        """Send PostgreSQL a command and a query in one round trip. Neither can have parameters."""
+        cursor = self.connection.cursor()
+        if hasattr(self.connection, "prepare_threshold"):  # psycopg 3
+            # This text never repeats. Counted, it would push the application's own statements out
+            # of psycopg's list of those to prepare.
+            cursor.execute(f"{command}; {statement}", prepare=False)
+            cursor.nextset()
+        else:
+            cursor.execute(f"{command}; {statement}")
+        rows: Sequence[Any] = cursor.fetchall()
+        cursor.close()
+        return rows
+
+    def query_apart(
+        self, statement: str, values: Sequence[object] = (), *, is_often: bool = False
+    ) -> Sequence[Any]:
         """Read on an idle connection, and leave it idle.
 
         Inside the handler's transaction, the read would fix its snapshot before it has taken its
         row locks, and on SQLite would make its first write fail if anyone else has written.
         """
-        connection = self.connection
+        connection, query = self.connection, self.query_often if is_often else self.query
         if self.is_autocommit():
-            return self.query(statement, values)
+            return query(statement, values)
         if (
             self.dialect is MYSQL
             and self.is_in_transaction() is None
             and not self._mysql_says_idle()
         ):
-            return self.query(statement, values)  # a commit would take somebody's work along
+            return query(statement, values)  # a commit would take somebody's work along
         if self.dialect is not POSTGRESQL:
             try:
-                return self.query(statement, values)
+                return query(statement, values)
             finally:
                 with suppress(Exception):  # a broken connection shows in the next statement
                     connection.commit()
         try:
             connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
-            return self.query(statement, values)
+            return query(statement, values)
         finally:
             try:
                 connection.autocommit = False
@@ -77,7 +101,7 @@ class Driver:
                 connection.close()
 
     def commit(self) -> None:
-        if self.is_autocommit():  # the transaction was begun by its text
+        if self.is_autocommit():  # a BEGIN statement began it, so the driver may not know of it
             self.change("COMMIT")
         else:
             self.connection.commit()
@@ -86,9 +110,8 @@ class Driver:
         """For after a failure. If this fails too, closing has the same effect."""
         try:
             self.connection.rollback()
-            if (
-                self.is_autocommit() and self.is_in_transaction() is not False
-            ):  # one begun by its text
+            # The driver may not know of a transaction that a BEGIN statement began.
+            if self.is_autocommit() and self.is_in_transaction() is not False:
                 self.change("ROLLBACK")
         except Exception:
             with suppress(Exception):
@@ -99,7 +122,7 @@ class Driver:
         if self.dialect is SQLITE:
             setting = getattr(connection, "autocommit", None)  # since Python 3.12
             return setting if isinstance(setting, bool) else connection.isolation_level is None
-        if hasattr(connection, "get_autocommit"):
+        if self.dialect is MYSQL and hasattr(connection, "get_autocommit"):
             return bool(connection.get_autocommit())
         return bool(connection.autocommit)
 
