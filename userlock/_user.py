@@ -19,10 +19,16 @@ _ID_ESCAPES = str.maketrans({"%": "%25", "{": "%7B", "}": "%7D"})
 
 @dataclass(frozen=True, slots=True, init=False)
 class User:
-    """One person: an id within a region. Both are kept as text, so 1024 equals "1024"."""
+    """One person: an id within a region. Both are kept as text, so 1024 equals "1024".
+
+    Each may be a str, an int, a UUID or an Enum, of 1 to 256 characters, and a region may not hold
+    ":", "{" or "}". Anything else raises `LockUsageError`.
+    """
 
     region: str
+    """The shard, realm or tenant in which `id` is unique."""
     id: str
+    """The user's id, as text."""
 
     def __init__(self, region: Name, id: Name) -> None:
         _set_region(self, region_text(region))
@@ -44,6 +50,7 @@ class Guest(User):
 GUEST = "%guest-"  # a real user's key can't hold this, as there each "%" becomes "%25"
 
 UserLike: TypeAlias = User | tuple[Name, Name] | Name
+"""A `User`, a `(region, id)` tuple, or a bare id if the `UserLock` has a `region`."""
 
 
 def quoted(value: object) -> str:

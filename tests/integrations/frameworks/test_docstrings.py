@@ -57,7 +57,7 @@ def test_every_exported_name_has_a_docstring(suffix):
     module = import_module(f"userlock{suffix}")
     assert module.__doc__
     missing = {each for name in module.__all__ for each in undocumented(module, name)}
-    assert missing - {"User.region", "User.id", "UserLike"} == set()
+    assert missing == set()
 
 
 def test_so_has_what_they_return_and_take():
