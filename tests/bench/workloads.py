@@ -97,7 +97,7 @@ def one_hot_user(contender, server, seconds=3):
     }
 
 
-def idle_waiters(contender, server, seconds=5):
+def idle_waiters(contender, server, seconds=10):
     with process("keep", contender, server.url, 500) as holder:
         holder.hear()
         before = server.other_clients()

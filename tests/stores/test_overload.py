@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import KEY, USER, as_another_process, until, until_queued
+from tests.support import KEY, USER, as_another_process, throughout, until, until_queued
 from tests.support.actors import Holder, Task, visit
 from tests.support.outages import OPEN
 from userlock import LockUnavailable
@@ -93,3 +93,13 @@ def test_a_sleeping_waiter_does_not_fail_open_beside_a_holder_that_came_since(
         with pytest.raises(LockUnavailable):
             waiter.result()
         proxy.partitioned = False
+
+
+def test_the_subscription_lasts_for_as_long_as_anyone_sleeps(server, connect, monkeypatch):
+    monkeypatch.setattr("userlock._stores.redis.subscriber.LINGER", 1.5)
+    locks = connect(server.url, lease=600)
+    with Holder(locks):
+        waiter = Task(visit, locks)
+        until(server.listeners)
+        throughout(2, server.listeners)
+    assert waiter.result().fence

@@ -5,7 +5,6 @@ any. This thread decides nothing: when there is anything to decide, it wakes a w
 It also finds a reservation whose wake-up went unheard, so it polls while there is no subscription.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -15,7 +14,10 @@ from .. import base
 from ..base import Busy, Place, Request
 from ..per_server import PerServer
 from ..waiters import Waiter, waiters
-from .calls import Call, KeepAliveCall
+from .calls import KeepAliveCall
+from .node import Node
+from .router import Router
+from .subscriber import Subscriber
 
 BATCH = 256  # places in one call
 
@@ -45,9 +47,10 @@ class Kept:
 
 
 class KeepAlives:
-    def __init__(self, exchange: Callable[[Sequence[Call]], None], timeout: float) -> None:
+    def __init__(self, servers: Node | Router, client_name: str, timeout: float) -> None:
         self.places: dict[str, Kept] = {}  # by token, in the order of arrival
-        self.exchange = exchange
+        self.servers = servers
+        self.subscriber = Subscriber(client_name, servers.is_primary, self._note_subscription)
         self.waiters = waiters.get()
         self._subscribed_at = inf
         self._senders = PerServer(lambda: _Sender(self, timeout))
@@ -62,7 +65,7 @@ class KeepAlives:
         self._senders[queued.server].watch(kept)
         return queued._replace(recheck=inf)
 
-    def note_subscription(self, is_subscribed: bool) -> None:
+    def _note_subscription(self, is_subscribed: bool) -> None:
         self._subscribed_at = now() if is_subscribed else inf
         for sender in self._senders.copy().values():
             sender.look_again()
@@ -74,6 +77,7 @@ class KeepAlives:
         return min(kept.kept_at + base.POLL, self._subscribed_at)
 
     def close(self) -> None:
+        self.subscriber.close()
         self._senders.close()
 
 
@@ -134,7 +138,7 @@ class _Sender:
         ]
         calls = [KeepAliveCall([kept.request for kept in batch]) for batch in batches]
         if calls:
-            self._all.exchange(calls)
+            self._all.servers.exchange(calls)
         for call, batch in zip(calls, batches, strict=True):
             self._record(call, batch)
 
@@ -144,6 +148,7 @@ class _Sender:
                 kept.failed = call
                 _hand_back(kept)
             return
+        self._all.subscriber.expect(call.server)  # or it would hang up after a while
         recheck_at = now() + (result.blocked_for or inf)
         for number, kept in enumerate(batch):
             kept.held_elsewhere = result.held_elsewhere

@@ -40,14 +40,13 @@ class _Interrupted(RedisError):
 
 
 class _Caller:
-    __slots__ = ("calls", "failures", "parker", "session", "unfinished")
+    failures = 0
+    session: Session | None = None  # the last one that was given its calls
+    parker: Parker | None = None  # None unless it has to wait
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
         self.unfinished = len(calls)  # once this is 0, its calls are its own again
-        self.failures = 0
-        self.session: Session | None = None  # the last one that was given its calls
-        self.parker: Parker | None = None  # None unless it has to wait
 
     def dismiss(self) -> None:
         self.unfinished = 0

@@ -14,7 +14,6 @@ from .keep_alives import KeepAlives
 from .node import Node
 from .router import Router
 from .server import Server
-from .subscriber import Subscriber
 
 
 class RedisStore:
@@ -22,10 +21,8 @@ class RedisStore:
 
     def __init__(self, servers: Node | Router, client_name: str, timeout: float) -> None:
         self._servers = servers
-        self._keep_alives = KeepAlives(servers.exchange, timeout)
-        self._subscriber = Subscriber(
-            client_name, servers.is_primary, self._keep_alives.note_subscription
-        )
+        self._keep_alives = KeepAlives(servers, client_name, timeout)
+        self._subscriber = self._keep_alives.subscriber
 
     def acquire(self, request: Request, queue: bool, previous: Granted | Busy | None) -> Answer:
         call = AcquireCall(request, queue, previous)
@@ -90,6 +87,5 @@ class RedisStore:
         return self._servers.primaries()
 
     def close(self) -> None:
-        self._subscriber.close()
         self._keep_alives.close()
         self._servers.close()

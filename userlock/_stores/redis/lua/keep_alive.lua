@@ -17,13 +17,16 @@ for i = 2, #ARGV do
 end
 redis.call('PEXPIRE', alive, place_ms)
 
-local value = redis.pcall('GET', key)
+local value, own = redis.pcall('GET', key), string.match(ARGV[2], '^%x+%-')
 local lines = type(value) == 'string' and value or ''
-local own, count = string.match(ARGV[2], '^%x+%-'), 0
-for expires, client, scope in string.gmatch(lines, '\n%l+ (%d+) %d+ %d+ (%x+%-)%x+ (%S+)') do
-  if scope == 'x' then reply[2] = math.max(reply[2], expires - now + 1) end
-  if client ~= own then reply[3] = 1 end
-  count = count + 1
+-- A holder of the whole user is the only one.
+local expires, client = string.match(lines, '^userlock/1\n%l+ (%d+) %d+ %d+ (%x+%-)%x+ x ')
+if expires then
+  reply[2], reply[3] = math.max(expires - now + 1, 0), client == own and 0 or 1
+elseif value then
+  reply[3] = string.find(lines, '^userlock/1\n.') and 0 or 1  -- else it is another service's
+  for each in string.gmatch(lines, '\n%l+ %d+ %d+ %d+ (%x+%-)') do
+    if each ~= own then reply[3] = 1 end
+  end
 end
-if value and count == 0 then reply[3] = 1 end  -- the key is another service's
 return reply
