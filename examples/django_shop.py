@@ -99,7 +99,7 @@ class PlayerView(APIView):
 
     def handle_exception(self, error):
         if isinstance(error, LockLost):  # the lock has failed, and another request committed first
-            return Response({"error": "try again"}, status=409)
+            return Response({"error": "try again"}, status=503)
         return super().handle_exception(error)
 
 

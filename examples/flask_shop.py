@@ -71,7 +71,7 @@ def close_session(error):
 @app.errorhandler(LockLost)
 def refuse(error):
     """The lock has failed, and another request committed first. This one was rolled back."""
-    return {"error": "try again"}, 409
+    return {"error": "try again"}, 503
 
 
 @app.post("/buy")

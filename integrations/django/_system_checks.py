@@ -38,10 +38,18 @@ def is_installed() -> bool:
 
 def _check_settings() -> Iterator[checks.CheckMessage]:
     try:
-        user = configuration().user
+        user, database = configuration().user, configuration().database
     except ImproperlyConfigured as error:
         yield checks.Error(str(error), id="userlock.E001")
         return
+    alias = database and database.only_alias
+    if alias and not settings.DATABASES[alias].get("ATOMIC_REQUESTS"):
+        yield checks.Warning(
+            "If a view's second write is refused, its first one stays committed.",
+            hint=f"Set ATOMIC_REQUESTS for the database {alias!r}. If each view that writes uses "
+            "transaction.atomic, silence this warning.",
+            id="userlock.W004",
+        )
     authenticates = any(_AUTHENTICATION in _names_of(path) for path in settings.MIDDLEWARE)
     if user is default_user and not authenticates and not apps.is_installed("rest_framework"):
         yield checks.Warning(

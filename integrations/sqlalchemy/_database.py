@@ -32,6 +32,8 @@ class Database(BaseDatabase):
 
     def __init__(self, engine: Engine | Callable[[User], Engine]) -> None:
         self._engine = engine if _is_function(engine) else _checked(engine)
+        if isinstance(engine, Engine):
+            _hooks.note_given(engine)
         _hooks.install()
         _sessions.install()
 

@@ -4,12 +4,13 @@ It listens on every engine. Which one has a user's data may be known only inside
 then a transaction may be open.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import URL, Connection, Dialect, Engine, event
 from sqlalchemy.exc import DBAPIError
 
 from userlock.adapter import Transaction
@@ -19,6 +20,24 @@ from ._used import UsedByCaller
 transactions: WeakKeyDictionary[Connection, Transaction] = WeakKeyDictionary()
 streaming: WeakSet[Connection] = WeakSet()  # those whose cursors may still be read
 _connections: UsedByCaller[Connection] = UsedByCaller("userlock.connections")
+_given_urls: set[URL] = set()
+_seen: WeakSet[Dialect] = WeakSet()  # the engines that were given to a Database, or have committed
+
+
+def note_given(engine: Engine) -> None:
+    _seen.add(engine.dialect)
+    _given_urls.add(engine.url)
+
+
+def _warn_of_second_engine(engine: Engine) -> None:
+    """All seems to work if `Database` has one engine and the handlers use another."""
+    _seen.add(engine.dialect)
+    if engine.url.database not in (None, "", ":memory:") and engine.url in _given_urls:
+        logging.getLogger("userlock").warning(
+            "a second engine commits to %s, and its commits are not checked; "
+            "give Database the engine that your handlers use",
+            engine.url.database,
+        )
 
 
 def install() -> None:
@@ -93,6 +112,8 @@ def _before_statement(
 
 
 def _before_commit(connection: Connection) -> None:
+    if connection.dialect not in _seen:
+        _warn_of_second_engine(connection.engine)
     transaction = transactions.pop(connection, None)
     if transaction is not None and not connection.invalidated:
         raw = connection.connection.dbapi_connection

@@ -93,6 +93,7 @@ def test_once_its_claim_is_answered_it_counts_on_a_full_lease(own_server, connec
         until_asleep(locks, own_server)
     with waiter:
         until(lambda: own_server.client.pttl(KEY) > 10_000)
+        own_server.client.ping()  # by now it has also written the claim's answer
         own_server.freeze()
         until(lambda: waiter.lease._acquisition.valid_until > time.monotonic() + 10, patience=2)
         own_server.thaw()

@@ -70,7 +70,7 @@ class Reporter:
             return
         loss, where = acquisition.loss(), ""
         if acquisition.state in RUNNING and loss is not Loss.CONFLICT:
-            where = f". It runs on unprotected, and stands at:\n{_stack_of(acquisition.taker)}"
+            where = f". It is still running, at:\n{_stack_of(acquisition.taker)}"
         about = (acquisition.options.label, acquisition.request.key, loss and loss.value, where)
         log.error("%r lost its lock on %r: %s%s", *about)
         self._emit_with_times(EventKind.LOST, acquisition, acquisition.lost_error())

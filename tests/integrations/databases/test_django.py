@@ -14,8 +14,10 @@ from tests.support.databases import PSYCOPG
 from tests.support.django_bank import Wallet, get_locks, override_settings
 
 # isort: split
+from django.conf import settings
 from django.contrib.sessions.backends.db import SessionStore
 from django.contrib.sessions.models import Session
+from django.core.checks import run_checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, call_command
 from django.db import connection, transaction
@@ -318,3 +320,11 @@ def test_a_composed_select_is_a_read(bank, statements):
     with bank.locks.hold(1024), connection.cursor() as cursor:
         cursor.execute(import_module(f"{PSYCOPG}.sql").SQL("SELECT 1"))
     assert statements == ["SELECT"]
+
+
+@pytest.mark.only("sqlite")
+def test_the_checks_warn_of_views_that_are_not_atomic(bank, monkeypatch):
+    for is_atomic in (False, True):
+        monkeypatch.setitem(settings.DATABASES["default"], "ATOMIC_REQUESTS", is_atomic)
+        found = {each.id for each in run_checks(tags=["userlock"])}
+        assert ("userlock.W004" in found) != is_atomic

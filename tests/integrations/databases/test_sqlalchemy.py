@@ -276,3 +276,13 @@ def test_an_adapter_leaves_these_transactions_open(bank, db, kind):
                 turn.take(bank.locks, Rule("request"), lambda: 1024)
                 assert session.in_transaction()
     engine.dispose()
+
+
+def test_a_second_engine_for_the_same_database_is_reported_once(tmp_path, caplog):
+    given, second, unrelated = (create_engine(f"sqlite:///{tmp_path}/{n}.db") for n in "aab")
+    Database(given)
+    for engine in (given, given.execution_options(a=1), unrelated, second, second):
+        with engine.begin() as connection:
+            connection.execute(text("SELECT 1"))
+        engine.dispose()
+        assert caplog.text.count("its commits are not checked") == (engine is second)

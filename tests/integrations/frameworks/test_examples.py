@@ -188,9 +188,9 @@ def test_shop_workers_that_share_no_lock_sell_one_sword(gunicorn, shop, tmp_path
         sql(data, "UPDATE players SET gold = 100, swords = 0")
         first, *others = sorted(at_once(lambda: fetch(port, "POST", "/buy", TOKEN)[0], count=4))
         assert first == 200
-        assert set(others) <= {402, 409}
+        assert set(others) <= {402, 503}
         assert sql(data, "SELECT gold, swords FROM players") == [(0, 1)]
-        return 409 in others
+        return 503 in others
 
     repeat_until_refused(tap_four_times)
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import PATIENCE, USER, until_queued
-from tests.support.manual import FRAMEWORKS, NEED_FRAMEWORKS, examples_in, files_in
+from tests.support.manual import FRAMEWORKS, NEED_FRAMEWORKS, TESTING, examples_in, files_in
 from tests.support.web import fetch
 
 TOKEN = {"Authorization": "Bearer demo-token"}
@@ -74,14 +74,16 @@ from wallet import app, locks
 
 with rival_commit(locks, 1024):
     response = app.test_client().post("/buy", headers={"Authorization": "Bearer demo-token"})
-assert response.status_code == 409, response
+assert response.status_code == 503, response
 """
 
 
-def test_the_flask_recipe(paste, run_python, gunicorn, locks, tmp_path):
+def test_the_flask_recipe(paste, run_python, gunicorn, locks, server, tmp_path):
     paste("wallet.py")
     run_python("-m", "flask", "--app", "wallet", "init-db")
     run_python("-c", FLASK_REFUSAL)
+    (tmp_path / "test_wallet.py").write_text(files_in(TESTING, server.url)["test_wallet.py"])
+    assert "1 passed" in run_python("-m", "pytest", "test_wallet.py")
     port = gunicorn("wallet:app", "--preload", "--workers", 4, cwd=tmp_path)
     assert fetch(port, "POST", "/buy")[0] == 401
     assert_the_wallet_works(port, TOKEN, locks, USER)
