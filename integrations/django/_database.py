@@ -26,12 +26,12 @@ class Database(BaseDatabase):
         self._alias = alias if callable(alias) else _known(alias)
         self.only_alias = None if callable(alias) else alias
 
-    def source_of(self, user: User) -> str:
+    def locate(self, user: User) -> str:
         return _known(self._alias(user)) if callable(self._alias) else self._alias
 
     @contextmanager
-    def borrow(self, user: User) -> Iterator[tuple[Transaction, Any]]:
-        connection = connections[self.source_of(user)]
+    def borrow(self, alias: str) -> Iterator[tuple[Transaction, Any]]:
+        connection = connections[alias]
         connection.validate_no_broken_transaction()
         # By way of a cursor, which also reconnects if Django's health check finds that needed.
         with connection.cursor(), connection.wrap_database_errors:
@@ -39,14 +39,14 @@ class Database(BaseDatabase):
 
     @contextmanager
     def borrow_for_answer(
-        self, user: User, *, has_committed: bool
+        self, alias: str, *, has_committed: bool
     ) -> Iterator[tuple[Transaction, Any, bool]]:
-        with self.borrow(user) as (transaction, raw):
-            yield transaction, raw, not connections[self.source_of(user)].autocommit
+        with self.borrow(alias) as (transaction, raw):
+            yield transaction, raw, not connections[alias].autocommit
 
     def checks(self, alias: str, leases: Iterable[Lease]) -> bool:
         """Whether commits to `alias` are checked for any of these leases."""
-        return any(lease.user and self.source_of(lease.user) == alias for lease in leases)
+        return any(lease.user and self.locate(lease.user) == alias for lease in leases)
 
 
 def _known(alias: object) -> str:

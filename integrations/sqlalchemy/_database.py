@@ -60,36 +60,35 @@ class Database(BaseDatabase):
         with self._or_the_only(engine).connect() as connection, _hooks.driver_of(connection) as raw:
             return _hooks.new_transaction(connection).prune(raw, self.set_up)
 
-    def source_of(self, user: User) -> Hashable:
-        """Return what stands for the engine that has this user's data. userlock calls this."""
-        # The dialect, since the copies that execution_options() makes of an engine share it.
-        return self._engine_of(user).dialect
+    def locate(self, user: User) -> Engine:
+        """Return the engine that has this user's data. userlock calls this."""
+        return _checked(self._engine(user)) if callable(self._engine) else self._engine
 
-    def borrow(self, user: User) -> AbstractContextManager[tuple[Transaction, Any]]:
+    def source_of(self, engine: Engine) -> Hashable:
+        """Return what stands for that engine. userlock calls this."""
+        # The dialect, since the copies that execution_options() makes of an engine share it.
+        return engine.dialect
+
+    def borrow(self, engine: Engine) -> AbstractContextManager[tuple[Transaction, Any]]:
         """Lend the caller's newest open connection, or one from the pool. userlock calls this."""
-        engine = self._engine_of(user)
         return _in_use.using(engine, next(reversed(_in_use.connections_to(engine)), None))
 
     @contextmanager
     def borrow_for_answer(
-        self, user: User, *, has_committed: bool
+        self, engine: Engine, *, has_committed: bool
     ) -> Iterator[tuple[Transaction, Any, bool]]:
         """Lend the connection on which a request's answer is kept. userlock calls this."""
-        engine = self._engine_of(user)
         connection, is_open = _in_use.for_answer(engine, has_committed=has_committed)
         with _in_use.using(engine, connection) as (transaction, raw):
             yield transaction, raw, is_open
 
-    def expect_flushes(self, user: User) -> None:
+    def expect_flushes(self, engine: Engine) -> None:
         """Note the unsaved changes of the caller's sessions. userlock calls this."""
-        _in_use.expect_flushes(self._engine_of(user))
+        _in_use.expect_flushes(engine)
 
     def drop_stale(self, users: Iterable[User]) -> None:
         """Expire what the caller's sessions have loaded. Adapters call this before they wait."""
-        _sessions.drop_stale({self.source_of(user) for user in users})
-
-    def _engine_of(self, user: User) -> Engine:
-        return _checked(self._engine(user)) if callable(self._engine) else self._engine
+        _sessions.drop_stale({self.locate(user).dialect for user in users})
 
     def _or_the_only(self, engine: Engine | None) -> Engine:
         if engine is None and callable(self._engine):

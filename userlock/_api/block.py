@@ -139,7 +139,7 @@ class Block(Generic[T]):
             lease = leases[key] = Lease(manager, manager.namespace, owner, holdings, acquisition)
             acquisition.leases.add(lease)
             if self._database is not None:
-                _check_commits(self._database, lease, acquisition)
+                lease._versions = self._database._versions_for(acquisition, manager.reporter)
             holdings[lease] = None  # before the wait, as a hook or listener may take another lock
             is_in_order = None
             if key <= greatest_before:
@@ -193,7 +193,7 @@ class Block(Generic[T]):
         self._leases[key] = inner
         inner._versions, inner._is_covered = outer._versions, is_covered
         if self._database is not None:
-            _check_commits(self._database, inner, acquisition)
+            inner._versions = self._database._versions_for(acquisition, manager.reporter)
         if is_in := acquisition.add_lease(inner):
             mine[-1].leases[inner] = None
         return is_in
@@ -223,11 +223,6 @@ class Block(Generic[T]):
             if lease._acquisition and not lease._acquisition.is_inherited:
                 lease._acquisition.step(Step.GIVE_UP)
         return leases
-
-
-def _check_commits(database: BaseDatabase, lease: Lease, acquisition: Acquisition) -> None:
-    source = database.source_of(acquisition.user)
-    lease._versions = database._versions_for(acquisition, lease._manager.reporter, source)
 
 
 def _start_handlers_time(manager: LockManager, taken: list[Acquisition]) -> None:

@@ -87,7 +87,7 @@ class Run:
         handler has committed a write, so that otherwise a repeat runs.
         """
         try:
-            self._database.expect_flushes(self._versions.acquisition.user)
+            self._database.expect_flushes(self._versions.location)
             checked = [lease._versions for lease in self._leases if lease._versions]
             if not any(each.is_refused for each in checked) and not self._receipt.is_refused:
                 self._store(self._encode(result), only_if_committed)
@@ -115,7 +115,7 @@ class Run:
     def _expect_flushes(self) -> None:
         try:
             if self._receipt in self._versions.receipts:
-                self._database.expect_flushes(self._versions.acquisition.user)
+                self._database.expect_flushes(self._versions.location)
         except Exception:  # the handler's own error is the one to raise
             log.warning("the unsaved changes of %r get no receipt", self._label, exc_info=True)
 
@@ -152,14 +152,14 @@ class Run:
         self._versions.receipts[self._receipt] = self
 
     def _look_up(self) -> Found | None:
-        with self._database.borrow(self._versions.acquisition.user) as borrowed:
+        with self._database.borrow(self._versions.location) as borrowed:
             transaction, connection = borrowed
             found: Found | None = transaction._look_up(connection, self._versions, self._receipt)
             return found
 
     def _store(self, answer: bytes, only_if_committed: bool) -> None:
-        user, has_committed = self._versions.acquisition.user, self._receipt.is_written
-        with self._database.borrow_for_answer(user, has_committed=has_committed) as borrowed:
+        location, has_committed = self._versions.location, self._receipt.is_written
+        with self._database.borrow_for_answer(location, has_committed=has_committed) as borrowed:
             transaction, connection, is_callers = borrowed
             keep = transaction._add_answer if is_callers else transaction._commit_answer
             keep(connection, self._versions, self._receipt, answer, only_if_committed)

@@ -22,11 +22,20 @@ class BaseDatabase(ABC):
     """How the tables are created, for the error that says that they are missing."""
 
     @abstractmethod
-    def source_of(self, user: User) -> Hashable:
-        """Return a name for the database that has this user's data, as its `Transaction`s have."""
+    def locate(self, user: User) -> Any:
+        """Return the database that has this user's data, such as an engine or an alias.
+
+        It is called as a hold begins. The other methods get its result as `location`, also after
+        the framework has left the request's context.
+        """
+
+    def source_of(self, location: Any) -> Hashable:
+        """Return the name by which that database's `Transaction`s know it."""
+        source: Hashable = location
+        return source
 
     @abstractmethod
-    def borrow(self, user: User) -> AbstractContextManager[tuple[Any, Any]]:
+    def borrow(self, location: Any) -> AbstractContextManager[tuple[Any, Any]]:
         """Lend a `Transaction` and the driver's connection to the user's database, for a read.
 
         They should be the caller's own if it has a connection open, as the pool may have no other.
@@ -34,7 +43,7 @@ class BaseDatabase(ABC):
 
     @abstractmethod
     def borrow_for_answer(
-        self, user: User, *, has_committed: bool
+        self, location: Any, *, has_committed: bool
     ) -> AbstractContextManager[tuple[Any, Any, bool]]:
         """Lend what `borrow` does, for keeping the answer of a request that has a key.
 
@@ -43,17 +52,17 @@ class BaseDatabase(ABC):
         `has_committed` says whether the handler has committed a write, or has tried to.
         """
 
-    def expect_flushes(self, user: User) -> None:  # noqa: B027  (a library may write at once)
+    def expect_flushes(self, location: Any) -> None:  # noqa: B027  (a library may write at once)
         """After a handler, call `expect_write` on each transaction that has unsaved changes."""
 
     def drop_stale(self, users: Iterable[User]) -> None:  # noqa: B027  (a library may cache nothing)
         """Forget what the caller has read from these users' databases, before it waits for them."""
 
-    def _versions_for(
-        self, acquisition: Acquisition, reporter: Reporter, source: Hashable
-    ) -> Versions:
+    def _versions_for(self, acquisition: Acquisition, reporter: Reporter) -> Versions:
         """Nested blocks share these, so that an inner block's commit is also the outer's own."""
+        source = self.source_of(location := self.locate(acquisition.user))
         if source not in acquisition.versions:
-            acquisition.versions[source] = Versions(acquisition, reporter, source, self.set_up)
+            new = Versions(acquisition, reporter, location, source, self.set_up)
+            acquisition.versions[source] = new
         versions: Versions = acquisition.versions[source]
         return versions

@@ -52,10 +52,15 @@ class Versions:
     """What one acquisition has seen of its rows in one database."""
 
     def __init__(
-        self, acquisition: Acquisition, reporter: Reporter, source: Hashable, set_up: str
+        self,
+        acquisition: Acquisition,
+        reporter: Reporter,
+        location: Any,
+        source: Hashable,
+        set_up: str,
     ) -> None:
         self.acquisition = acquisition
-        self.source = source
+        self.location, self.source = location, source  # as `BaseDatabase` gave them
         self.set_up = set_up  # how to create the tables
         self.is_enforced = acquisition.mode is Mode.ENFORCE
         self.is_refused = False

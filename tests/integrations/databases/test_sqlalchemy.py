@@ -286,3 +286,22 @@ def test_a_second_engine_for_the_same_database_is_reported_once(tmp_path, caplog
             connection.execute(text("SELECT 1"))
         engine.dispose()
         assert caplog.text.count("its commits are not checked") == (engine is second)
+
+
+@pytest.mark.only("sqlite")
+def test_an_engine_that_only_the_apps_context_knows(bank, connect):
+    """As with Flask-SQLAlchemy. The answer is kept after Flask has left that context."""
+    app, runs = flask.Flask(__name__), []
+    app.extensions["engine"] = bank.engine
+    database = Database(lambda _: flask.current_app.extensions["engine"])
+    locks = connect("memory://", region="KR", database=database)
+    FlaskUserLock(locks, user=lambda: 1024, once=True).init_app(app)
+
+    @app.post("/")
+    def buy():
+        with bank.engine.begin() as connection:
+            runs.append(connection.execute(SET_GOLD))
+        return "bought"
+
+    answers = [app.test_client().post("/", headers={"Idempotency-Key": "a"}) for _ in range(2)]
+    assert ([each.text for each in answers], len(runs)) == (["bought"] * 2, 1)
