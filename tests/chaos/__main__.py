@@ -1,77 +1,81 @@
-"""Runs the campaign on every set-up at once, prints a table, and fails on a broken promise."""
+"""Moves money under faults, prints a table, and fails on a broken promise.
+
+The short form starts afresh each time. The long form keeps each piece's result under .chaos/, in
+a folder named after the code that it ran on, and goes on where it was interrupted.
+"""
 
 import argparse
+import json
+import shutil
+import signal
 import sys
-import tempfile
-import traceback
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-from .campaign import Campaign
-from .checker import check, why_untold
+from tests.support.manual import ROOT
+
+from .pieces import broken_pieces, code_version, long_pieces, result_of, run_all, short_pieces
+from .report import failures_of, lines_about
 from .setups import SETUPS
+from .workers import compile_imports
 
-BROKEN = "a broken lock"
-HEADINGS = "Set-up, Faults, Holds, Overlaps, Both valid, Unreported, Lost updates, With a fence"
-
-
-def run(name, count, seed):
-    with tempfile.TemporaryDirectory() as folder:
-        setup = SETUPS["Quorum" if name == BROKEN else name](Path(folder))
-        campaign = Campaign(setup, Path(folder), seed, is_broken=name == BROKEN)
-        history = campaign.run(4, ["pause_holder"]) if name == BROKEN else campaign.run(count)
-    return check(history), [event for event in history if event["kind"] == "fault"]
+OUTPUT = ROOT / ".chaos"
 
 
-def causes_of(pairs, faults):
-    def fault_before(moment):
-        return next((each["name"] for each in faults[::-1] if each["at"] <= moment), "no fault")
+def arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    add = parser.add_argument
+    add("--long", action="store_true", help="run the long form")
+    add("--table", action="store_true", help="print the long form's saved results, and run nothing")
+    add("--pieces", type=positive, default=4, help="of the long form, for each set-up (default: 4)")
+    add("--faults", type=positive, default=36, help="in each of those (default: 36)")
+    add("--jobs", type=positive, default=5, help="pieces that run side by side (default: 5)")
+    add("--seed", type=int, default=1)
+    add("--setup", action="append", choices=[*SETUPS, "broken"], help="(default: all)")
+    return parser.parse_args()
 
-    return Counter(fault_before(later.start) for _, later in pairs)
 
-
-def broken_promises(name, found, faults):
-    if name == BROKEN:
-        return [] if found.unreported and found.lost_updates else ["the checker did not catch it"]
-    # Only a server that forgets can let two valid leases overlap, and in a Quorum not even that.
-    may_forget = {"kill", "freeze", "restart", "lagging_failover", "split_brain"}
-    excused = {"Quorum": set(), "Sentinel, replicas=1": {"restart"}}.get(name, may_forget)
-    overlaps = causes_of([*found.valid_overlaps, *found.unreported], faults)
-    broken = [f"leases overlapped after {each}" for each in overlaps.keys() - excused]
-    broken += [f"nobody was told of {pair}" for pair in found.unreported if not why_untold(*pair)]
-    return broken + ["a fenced update was lost"] * bool(found.lost_updates_fenced)
+def positive(text):
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return number
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--faults", type=int, help="for each set-up (default: one of each kind)")
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--setup", action="append", choices=[*SETUPS, BROKEN])
-    given = parser.parse_args()
-    names = given.setup or [*SETUPS, BROKEN]
-    with ProcessPoolExecutor(len(names)) as pool:
-        runs = {name: pool.submit(run, name, given.faults, given.seed) for name in names}
+    given, version = arguments(), code_version()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    chosen = given.setup or [*SETUPS, "broken"]
+    setups = [each for each in SETUPS if each in chosen]
+    if given.long or given.table:
+        folder = OUTPUT / "long" / version
+        pieces = [*long_pieces(setups, given.seed, given.faults, given.pieces)]
+    else:
+        shutil.rmtree(folder := OUTPUT / "short", ignore_errors=True)
+        pieces = [*short_pieces(setups, given.seed)]
+    pieces += broken_pieces(given.seed) if "broken" in chosen else ()
 
-    print(f"| {HEADINGS.replace(',', ' |')} | Unavailable per fault |\n{'|---' * 9}|")
-    remarks, failures = [], []
-    for name, future in runs.items():
-        if error := future.exception():  # the other set-ups' results still count
-            failures.append(f"FAILED: {name}: {''.join(traceback.format_exception(error))}")
-            continue
-        found, faults = future.result()
-        pairs = {"both valid": found.valid_overlaps, "unreported": found.unreported}
-        fenced = "no fence" if found.lost_updates_fenced is None else found.lost_updates_fenced
-        cells = [name, len(faults), f"{found.holds:,}", len(found.overlaps)]
-        cells += [*map(len, pairs.values()), found.lost_updates, fenced]
-        print("|", " | ".join(map(str, cells)), f"| {found.unavailable / len(faults):.2f} s |")
-        remarks += [f"{name}, {k}: {dict(causes_of(v, faults))}" for k, v in pairs.items() if v]
-        if found.unreported and name != BROKEN:
-            remarks.append(f"  since {dict(Counter(why_untold(*p) for p in found.unreported))}")
-        failures += [f"FAILED: {name}: {each}" for each in broken_promises(name, found, faults)]
-    print("", *remarks, *failures, sep="\n")
+    if not given.table:
+        folder.mkdir(parents=True, exist_ok=True)
+        compile_imports()
+        for piece in run_all(pieces, folder, given.jobs, version):
+            result = result_of(piece, folder)
+            verdict = "FAILED" if failures_of(result) else f"passed in {result['seconds']} s"
+            print(f"{piece.name} {verdict}", file=sys.stderr, flush=True)
+
+    results = {piece.name: result_of(piece, folder) for piece in pieces}
+    print(*lines_about(results.values()), f"The code is {version}.", sep="\n")
+    # Neither another seed nor another selection hides a failure of this code.
+    results |= {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+    failures = [(name, each) for name, result in results.items() for each in failures_of(result)]
+    for name, failure in failures:
+        print(f"FAILED: {folder / name}: {failure}")
+    for path in sorted(folder.parent.glob("*/*.json")):
+        is_of_other_code = path.parent != folder
+        if is_of_other_code and failures_of(json.loads(path.read_text())):
+            print(f"On other code, this failed: {path}")
     return bool(failures)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The pieces that ended have their results.")

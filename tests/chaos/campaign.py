@@ -1,136 +1,177 @@
-"""Workers on one set-up, while one fault follows another."""
+"""Clients and workers on one set-up, while one fault follows another."""
 
-import itertools
-import json
 import random
 import signal
-import subprocess
-import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack
+from functools import partial
 
-from tests.support import until
-from tests.support.manual import ROOT
+import psycopg
 
-from .checker import read_history
+from tests.support.databases import Postgres
+
+from .clients import Clients
+from .history import History
 from .network import Network
-from .worker import SETTINGS
+from .settings import HOSTS, LONG_FAULT, USERS
+from .waiting import wait_for
+from .workers import Workers
 
-HOSTS = [f"127.0.0.{number}" for number in range(11, 15)]  # one for each worker
-WORKER_FAULTS = ("partition", "kill_holder", "pause_holder")
-FAULT_SECONDS = SETTINGS["lease"] + 0.5
-CALM_SECONDS = 0.5
+COMMON_FAULTS = (
+    *("partition", "pause_holder", "kill_holder", "kill_after_commit"),
+    *("restart_database", "close_idle", "silence_idle"),
+)
 
 
 class Campaign:
-    def __init__(self, setup, folder, seed, *, is_broken=False):
-        self._setup = setup
+    def __init__(self, folder, seed):
+        self._folder = folder  # for the history and the servers' logs
+        self._history = History(folder / "history.jsonl")
+        self._seed = seed
         self._chance = random.Random(seed)
-        self._history = folder / "history.jsonl"
-        self._is_broken = is_broken
-        self._workers = {}
 
-    def run(self, count=None, kinds=None):
-        """`count` faults, or one of each kind. Returns the history."""
-        kinds = kinds or [*self._setup.faults, *WORKER_FAULTS]
-        rounds = (self._chance.sample(kinds, len(kinds)) for _ in itertools.count())
-        plan = list(itertools.islice(itertools.chain.from_iterable(rounds), count or len(kinds)))
-        self._history.touch()
-        with self._setup.fleet as fleet:
-            ports = {server.port for server in [*fleet.servers, *self._setup.entry_points()]}
-            with Network(HOSTS, ports) as self._network:
-                try:
-                    self._setup.settle()
-                    for host in HOSTS:
-                        self._start_worker(host)
-                    self._recover()
-                    for kind in plan:
-                        self._inflict(kind)
-                        self._recover()
-                finally:
-                    for host in self._workers:
-                        self._kill_worker(host)
-        return read_history(self._history)
+    def run(self, setup_class, faults, breakage=None):
+        """Returns the history, whose last event is what the database holds."""
+        with ExitStack() as stack:
+            self._postgres = stack.enter_context(Postgres("shared_buffers=16MB"))
+            self._network = Network()
+            setup = self._setup = setup_class(self._folder, self._network)
+            stack.enter_context(setup.fleet)
+            facts = {"store": setup.kind, "replicas": setup.replicas, "followers": setup.followers}
+            self._history.note("setup", **facts)
+            setup.settle()
+            self._primaries, self._span_start = self._ports_of_primaries(), time.monotonic()
 
-    def _inflict(self, kind):
-        self._note("fault", name=kind)
-        if kind in WORKER_FAULTS:
-            trouble = getattr(self, f"_{kind}")(self._a_holding_worker())
-        else:
-            trouble = getattr(self._setup, kind)(self._setup.victim(self._chance))
-        with trouble:
-            time.sleep(FAULT_SECONDS)
+            with self._new_workers(breakage) as self._workers:
+                with Clients(self._workers.addresses, self._history, self._seed) as self._clients:
+                    self._recover("none")
+                    for fault in faults:
+                        self._inflict(fault)
+                        self._recover(fault)
+                    self._wait_for("every request's answer", self._clients.drain)
+                    self._wait_for("every block's end", self._is_idle)
+                    self._end_span("none")
+            with self._database() as database:
+                accounts = database.execute("SELECT id, gold FROM accounts").fetchall()
+                ledger = database.execute("SELECT * FROM ledger").fetchall()
+        self._history.note("books", accounts=accounts, ledger=ledger)
+        return self._history.read()
 
-    def _recover(self):
-        """Every worker must get a lock again, so that a lock that grants nothing can't pass."""
-        self._setup.settle()
-        start = self._history.stat().st_size
-        time.sleep(CALM_SECONDS)
-
-        def all_served():
-            assert [worker.poll() for worker in self._workers.values()] == [None] * len(HOSTS)
-            news = self._history_from(start)
-            return all(_entry_of(worker) in news for worker in self._workers.values())
-
-        try:
-            until(all_served, patience=60)
-        except AssertionError as error:
-            error.add_note(f"The history ends:\n{self._history_from(start)[-4000:]}")
-            raise
-
-    def _a_holding_worker(self):
-        host, start = self._chance.choice(HOSTS), self._history.stat().st_size
-        until(lambda: _entry_of(self._workers[host]) in self._history_from(start), patience=60)
-        return host
-
-    @contextmanager
-    def _partition(self, host):
-        self._network.cut = {(host, self._setup.victim(self._chance).port)}
-        yield
+    def partition(self, primary, aim):
+        self._network.cut = {(aim(), primary.port)}
+        time.sleep(LONG_FAULT)
         self._network.cut = set()
 
-    @contextmanager
-    def _kill_holder(self, host):
-        self._kill_worker(host)
-        self._start_worker(host)
-        yield
+    def pause_holder(self, _, aim):
+        self._workers.signal(host := aim(), signal.SIGSTOP)
+        time.sleep(LONG_FAULT)
+        self._workers.signal(host, signal.SIGCONT)
 
-    @contextmanager
-    def _pause_holder(self, host):
-        self._workers[host].send_signal(signal.SIGSTOP)
-        yield
-        self._workers[host].send_signal(signal.SIGCONT)
+    def kill_holder(self, _, aim):
+        self._workers.replace(aim())
 
-    def _start_worker(self, host):
-        settings = {
-            "kind": self._setup.kind,
-            "ports": [server.port for server in self._setup.entry_points()],
-            "host": host,
-            "replicas": self._setup.replicas,
-            "history_path": str(self._history),
-            "seed": self._chance.random(),
-            "is_broken": self._is_broken,
-        }
-        runner = ["-m", "gevent.monkey", "--module"] if HOSTS.index(host) % 2 else ["-m"]
-        command = [sys.executable, *runner, "tests.chaos.worker", json.dumps(settings)]
-        worker = self._workers[host] = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE)
-        with worker.stdout:
-            assert worker.stdout.readline() == b"ready\n"
+    def kill_after_commit(self, _, aim):
+        self._workers.replace(aim("after_commit"))
 
-    def _kill_worker(self, host):
-        self._note("killing", pid=self._workers[host].pid)
-        self._workers[host].kill()
-        self._workers[host].wait()
+    def restart_database(self, _, aim):
+        """It stops without a checkpoint, and recovers from its log."""
+        aim(self._chance.choice(["before_commit", "after_commit"]))
+        self._postgres.stop()
+        self._postgres.start()
 
-    def _note(self, kind, **facts):
-        with self._history.open("a") as history:
-            history.write(json.dumps({"kind": kind, "at": time.monotonic(), **facts}) + "\n")
+    def close_idle(self, _, aim):
+        """Both Redis and the database hang up on connections that are idle."""
+        aim(self._chance.choice(["before_commit", "after_commit"]))
+        self._network.silence_idle()
+        self._network.close_silenced()
+        with self._database() as database:
+            database.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state ^@ 'idle'"
+            )
 
-    def _history_from(self, offset):
-        with self._history.open() as history:
-            history.seek(offset)
-            return history.read()
+    def silence_idle(self, _, aim):
+        aim()
+        self._network.silence_idle()
+        time.sleep(LONG_FAULT / 2)
+        self._network.close_silenced()
 
+    def _inflict(self, fault):
+        user = self._chance.randrange(USERS)
+        inflict = getattr(self if fault in COMMON_FAULTS else self._setup, fault)
+        inflict(self._setup.primary_of(user), partial(self._aim, user, self._chance.uniform(1, 3)))
 
-def _entry_of(worker):
-    return f'"kind": "read", "hold": "{worker.pid}-'
+    def _aim(self, user, length, phase="before_commit"):
+        """Wait until a request of this user lingers in that phase. Returns its worker's host."""
+        seconds = {"before_commit": 0, "after_commit": 0, phase: length}
+        start, key, sender = len(self._history.read()), None, None
+
+        def lingering():
+            nonlocal key, sender
+            if sender is None or not sender.is_alive():
+                key, sender = self._clients.send_one(user, seconds)
+            news = self._history.read()[start:]
+            return [each for each in news if each["kind"] == phase and each["key"] == key]
+
+        pid = self._wait_for("a slow request", lingering)[-1]["pid"]
+        seconds[phase] = 0  # for its repeats
+        self._history.note("strike")
+        return self._workers.host_of(pid)
+
+    def _recover(self, fault):
+        """Every worker must get a lock again, so that a lock that grants nothing can't pass."""
+        start = len(self._history.read())
+
+        def has_served():
+            news = self._history.read()[start:]
+            served = {event["pid"] for event in news if event["kind"] == "entered"}
+            return served >= set(self._workers.pids.values())
+
+        self._setup.settle()
+        self._wait_for(f"every worker to get a lock after {fault}", has_served)
+        self._end_span(fault)
+
+    def _end_span(self, fault):
+        """Spans follow each other without a gap, and each says whether Redis failed over in it."""
+        self._setup.settle()
+        before, self._primaries = self._primaries, self._ports_of_primaries()
+        start, self._span_start = self._span_start, time.monotonic()
+        facts = {"start": start, "end": self._span_start, "failed_over": before != self._primaries}
+        self._history.note("span", fault=fault, **facts)
+
+    def _is_idle(self):
+        events = self._history.read()
+        alive = set(self._workers.pids.values())
+        kinds = [event["kind"] for event in events if event.get("pid") in alive]
+        return kinds.count("entered") == kinds.count("left")
+
+    def _wait_for(self, what, condition):
+        seen = len(self._history.read()) - 1000
+
+        def unless_crashed():
+            for event in self._history.read()[max(seen, 0) :]:
+                assert event["kind"] != "crashed", f"a worker crashed:\n{event['error']}"
+            return condition()
+
+        return wait_for(what, unless_crashed)
+
+    def _ports_of_primaries(self):
+        return {server.port for server in self._setup.fleet.primaries()}
+
+    def _new_workers(self, breakage):
+        setup = self._setup
+        for port in {server.port for server in [*setup.fleet.servers, *setup.entry_points()]}:
+            for host in HOSTS:
+                self._network.relay(host, port)
+        return Workers(
+            self._history,
+            self._folder,
+            is_mixed=setup.is_mixed,
+            kind=setup.kind,
+            ports=[server.port for server in setup.entry_points()],
+            replicas=setup.replicas,
+            database_url=self._postgres.url,
+            breakage=breakage,
+        )
+
+    def _database(self):
+        return psycopg.connect(host="127.0.0.1", port=self._postgres.port, user="postgres")

@@ -1,53 +1,89 @@
-"""Relays between each worker and each server, which a partition stalls."""
+"""Relays between each worker and each server, and on a cluster's bus. Faults act on these."""
 
 import asyncio
 import threading
+import time
 from contextlib import suppress
+from dataclasses import dataclass
+
+IDLE_AFTER = 0.05
+
+
+@dataclass(eq=False)
+class _Link:
+    source: str | int  # a worker's host, or on the bus a node's port
+    port: int  # of the server
+    ends: tuple
+    last_used: float = 0
+    is_silent: bool = False
 
 
 class Network:
-    """`cut` has (host, port) pairs. As with TCP, what was sent meanwhile arrives late."""
+    """`cut` has (source, port) pairs. As with TCP, what was sent meanwhile arrives late.
 
-    def __init__(self, hosts, ports):
+    The relays end with the process, which runs one piece.
+    """
+
+    def __init__(self):
         self.cut = set()
-        self._routes = [(host, port) for host in hosts for port in ports]
-        self._ready, self._closed = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(),), daemon=True)
+        self._links, self._listeners = set(), []
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def __enter__(self):
-        self._thread.start()
-        assert self._ready.wait(20)
-        return self
+    def relay(self, host, port):
+        """A worker reaches the server at `port` through the same port of its own `host`."""
+        self._call(self._listen((host, port), port, port, lambda _: host))
 
-    def __exit__(self, *_):
-        self._closed.set()
-        self._thread.join()
+    def relay_bus(self, announced_port, port):
+        def sender_of(message):  # its header has the sender's own port here
+            return int.from_bytes(message[10:12])
 
-    async def _serve(self):
-        listeners = [await asyncio.start_server(self._connect, *route) for route in self._routes]
-        self._ready.set()
-        await asyncio.to_thread(self._closed.wait)
-        for listener in listeners:
-            listener.close()
+        self._call(self._listen(("127.0.0.1", announced_port), port, port + 10_000, sender_of))
 
-    async def _connect(self, from_worker, to_worker):
-        route = to_worker.get_extra_info("sockname")
-        with suppress(OSError, asyncio.CancelledError):
-            # Read first. A hang-up before the first command would not look like a dead server.
-            greeting = await from_worker.read(65536)
-            from_server, to_server = await asyncio.open_connection("127.0.0.1", route[1])
-            await asyncio.gather(
-                self._pump(route, from_worker, to_server, greeting),
-                self._pump(route, from_server, to_worker),
-            )
-        to_worker.close()
+    def silence_idle(self):
+        """The workers' idle connections swallow everything from now on, as behind a firewall."""
 
-    async def _pump(self, route, source, sink, data=b""):
+        async def silence():
+            idle_since = time.monotonic() - IDLE_AFTER
+            for link in self._links:
+                link.is_silent = isinstance(link.source, str) and link.last_used < idle_since
+
+        self._call(silence())
+
+    def close_silenced(self):
+        async def close():
+            for end in [end for link in self._links if link.is_silent for end in link.ends]:
+                end.close()
+
+        self._call(close())
+
+    def _call(self, coroutine):
+        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    async def _listen(self, address, port, target_port, source_of):
+        async def connect(from_client, to_client):
+            with suppress(OSError):
+                # Read first. A hang-up before the first command would not look like a dead server.
+                greeting = await from_client.read(65536)
+                from_server, to_server = await asyncio.open_connection("127.0.0.1", target_port)
+                self._links.add(link := _Link(source_of(greeting), port, (to_client, to_server)))
+                await asyncio.gather(
+                    self._pump(link, from_client, to_server, greeting),
+                    self._pump(link, from_server, to_client),
+                )
+            to_client.close()
+
+        self._listeners.append(await asyncio.start_server(connect, *address))
+
+    async def _pump(self, link, source, sink, data=b""):
         try:
             while data := data or await source.read(65536):
-                while route in self.cut:
-                    await asyncio.sleep(0.01)
-                sink.write(data)
+                link.last_used = time.monotonic()
+                while (link.source, link.port) in self.cut:
+                    await asyncio.sleep(0.05)
+                if not link.is_silent and not sink.is_closing():
+                    sink.write(data)
                 data = b""
         finally:
+            self._links.discard(link)
             sink.close()

@@ -1,88 +1,118 @@
-"""The set-ups under test, and the faults of their servers. A fault lasts for its `with` block."""
+"""The set-ups under test, and the faults of their Redis servers.
+
+A fault is given a primary, and `aim`, which returns once a slow request holds a lock on it.
+"""
 
 import time
-from contextlib import contextmanager
 
-from tests.support import until
 from tests.support.fleets import (
     SERVICE,
     ClusterFleet,
     Fleet,
     SentinelFleet,
+    cluster,
     cut_replication,
-    follow,
     is_synced,
     mend_replication,
     role_of,
 )
+from tests.support.server import free_port
 
-from .worker import SETTINGS, USERS
+from .settings import DETECTION_MS, LOCK, LONG_FAULT
+from .waiting import wait_for
 
-DETECTION_MS = 500
 LAG = 0.3
+AFTER_FAILOVER = 0.5  # for how long both primaries can be reached
 
 
 class OneServer:
     kind = "server"
-    replicas = 0
     faults = ("kill", "freeze", "restart")
+    replicas = 0  # that must confirm
+    followers = 0  # the replicas that each primary has
+    is_mixed = False
 
-    def __init__(self, folder):
+    def __init__(self, folder, network):
+        self._network = network
         self.fleet = self._new_fleet(folder)
 
     def entry_points(self):
         return self.fleet.servers
 
-    def victim(self, chance):
-        return chance.choice(self.fleet.primaries())
+    def primary_of(self, user):
+        return self.fleet.primaries()[0]
 
     def settle(self):
         """Wait until the next fault would be the only one."""
 
-    @contextmanager
-    def kill(self, server):
+    def kill(self, server, aim):
+        aim()
         server.stop()
-        yield
         self._bring_back(server)
 
-    @contextmanager
-    def freeze(self, server):
+    def freeze(self, server, aim):
+        aim()
         server.freeze()
-        yield
+        time.sleep(LONG_FAULT)
         server.thaw()
 
-    @contextmanager
-    def restart(self, server):
+    def restart(self, server, aim):
         """Empty, and too quickly for a failover."""
-        self._restart_empty(server)
-        yield
+        aim()
+        server.stop()
+        (server.folder / "dump.rdb").unlink(missing_ok=True)  # left by a replica's first sync
+        server.start()
 
     def _new_fleet(self, folder):
         return Fleet(folder, 1)
 
     def _bring_back(self, server):
+        time.sleep(LOCK["lease"] / 2)
         server.start()
 
-    def _restart_empty(self, server):
-        server.stop()
-        (server.folder / "dump.rdb").unlink(missing_ok=True)  # left by a replica's first sync
-        server.start()
+
+class MixedFleet(OneServer):
+    is_mixed = True
 
 
 class ThreeVoters(OneServer):
     kind = "quorum"
 
+    def primary_of(self, user):
+        return self.fleet.servers[user % 3]
+
     def settle(self):
-        ages = (server.client.info()["uptime_in_seconds"] for server in self.fleet.servers)
-        time.sleep(max(0, SETTINGS["lease"] + 1.5 - min(ages)))
+        def is_out_of_quarantine(server):  # Redis counts its age in whole seconds
+            return server.client.info("server")["uptime_in_seconds"] > LOCK["lease"] + 1
+
+        wait_for("the quarantine", lambda: all(map(is_out_of_quarantine, self.fleet.servers)))
 
     def _new_fleet(self, folder):
         return Fleet(folder, 3)
 
 
-class Sentinels(OneServer):
+class Replicated(OneServer):
+    def lagging_failover(self, primary, aim):
+        self._lag(primary, aim)
+        primary.stop()
+        self._bring_back(primary)
+
+    def _lag(self, primary, aim):
+        if self.replicas:  # once they lag, nothing is granted
+            aim()
+        cut_replication(primary)
+        if not self.replicas:  # so that no replica has this grant
+            aim()
+        time.sleep(LAG)
+
+
+class Sentinels(Replicated):
     kind = "sentinel"
-    faults = (*OneServer.faults, "lagging_failover", "split_brain")
+    faults = (
+        *OneServer.faults,
+        *("lagging_failover", "lagging_replica", "split_brain", "sentinel_partition"),
+    )
+    followers = 2
 
     def entry_points(self):
         return self.fleet.sentinels
@@ -92,79 +122,143 @@ class Sentinels(OneServer):
 
         def is_whole():
             states = [each.client.sentinel_master(SERVICE) for each in self.fleet.sentinels]
-            if len({(state["port"], state["flags"]) for state in states}) > 1:
-                return False
             primary = self.fleet.primary()
-            if states[0]["flags"] != "master" or role_of(primary) != "master":
+            if {(state["port"], state["flags"]) for state in states} != {(primary.port, "master")}:
                 return False
-            for server in self.fleet.servers:
-                following = server.client.info("replication").get("master_port")
-                if server is not primary and following != primary.port:
-                    follow(server, primary)
-            return all(server is primary or is_synced(server) for server in self.fleet.servers)
+            if role_of(primary) != "master":
+                return False
+            for server in (replicas := [s for s in self.fleet.servers if s is not primary]):
+                if server.client.info("replication").get("master_port") != primary.port:
+                    server.client.replicaof(*primary.address)
+            return all(map(is_synced, replicas))
 
-        until(is_whole, patience=90)
+        wait_for("the sentinels to agree", is_whole)
 
-    @contextmanager
-    def lagging_failover(self, primary):
-        cut_replication(primary)
+    def lagging_replica(self, primary, aim):
+        """One replica falls behind while the other keeps up, and then the primary is killed."""
+        slow = next(each for each in self.fleet.servers if each is not primary)
+        slow.client.config_set("masterauth", "wrong")
+        slow.client.client_kill_filter(_type="master")
+        aim()
         time.sleep(LAG)
-        with self.kill(primary):
-            yield
+        primary.stop()
+        slow.client.config_set("masterauth", "")
+        self._bring_back(primary)
 
-    @contextmanager
-    def split_brain(self, primary):
+    def split_brain(self, primary, aim):
         """A replica that lags is promoted, and the old primary goes on taking writes."""
-        cut_replication(primary)
-        time.sleep(LAG)
-        self.fleet.fail_over()
-        yield
+        self._lag(primary, aim)
+        new = self.fleet.fail_over()
+        time.sleep(AFTER_FAILOVER)
+        primary.client.replicaof(*new.address)
         mend_replication(primary)
 
+    def sentinel_partition(self, primary, aim):
+        """The sentinels lose the primary, and one worker on its side loses the sentinels."""
+        host = aim()
+        self._network.cut = {(host, sentinel.port) for sentinel in self.fleet.sentinels}
+        # To a sentinel, a primary that refuses its every command is as gone as a silent one.
+        primary.client.execute_command("ACL", "SETUSER", "sentinel", "-@all")
+        primary.client.execute_command("CLIENT", "KILL", "USER", "sentinel")
+        self._wait_for_failover(primary)
+        time.sleep(LONG_FAULT)  # so that the old primary forgets those who have moved on
+        primary.client.execute_command("ACL", "SETUSER", "sentinel", "+@all")
+        self._network.cut = set()
+
     def _new_fleet(self, folder):
-        return SentinelFleet(folder, replicas=2, sentinels=3, down_after=DETECTION_MS)
+        return _SentinelsWithLogin(folder)
+
+    def _wait_for_failover(self, primary):
+        wait_for("a failover", lambda: self.fleet.primary() is not primary)
 
     def _bring_back(self, server):
-        until(lambda: self.fleet.primary() is not server, patience=90)
+        self._wait_for_failover(server)
         server.start("--replicaof", *self.fleet.primary().address)
+
+
+class _SentinelsWithLogin(SentinelFleet):
+    def __init__(self, folder):
+        user = ["--user", "sentinel", "on", "nopass", "~*", "&*", "+@all"]
+        super().__init__(folder, replicas=2, sentinels=3, down_after=DETECTION_MS, arguments=user)
+
+    def _form(self):
+        super()._form()
+        for sentinel in self.sentinels:
+            login = ("auth-user", "sentinel", "auth-pass", "any")
+            sentinel.client.execute_command("SENTINEL", "SET", SERVICE, *login)
+        for server in self.servers:  # so that they log in, whatever their version
+            server.client.client_kill_filter(_type="normal", skipme=True)
 
 
 class ConfirmedSentinels(Sentinels):
     replicas = 1
 
 
-class Shards(OneServer):
+class Shards(Replicated):
     kind = "cluster"
-    faults = (*OneServer.faults, "lagging_failover", "migration")
+    faults = (*OneServer.faults, "lagging_failover", "bus_partition", "migration")
+    followers = 1
 
-    def victim(self, chance):
-        self._key = f"GlobalUserLock:KR:{chance.randrange(USERS)}"
+    def primary_of(self, user):
+        self._key = f"GlobalUserLock:KR:{user}"
         return self.fleet.owner_of(self._key)
 
     def settle(self):
-        until(self.fleet.is_whole, patience=90)
+        wait_for("the cluster to be whole", self.fleet.is_whole)
 
-    lagging_failover = Sentinels.lagging_failover
+    def bus_partition(self, primary, aim):
+        """A primary loses every other node, and the workers still reach it."""
+        relays = {server: free_port() for server in self.fleet.servers}
+        for server, port in relays.items():
+            self._network.relay_bus(port, server.port)
+        self._move_bus(relays)
+        self._lag(primary, aim)
+        pairs = {(primary.port, each.port) for each in self.fleet.servers}
+        self._network.cut = pairs | {pair[::-1] for pair in pairs}
+        self._wait_for_failover(primary)
+        time.sleep(AFTER_FAILOVER)
+        self._network.cut = set()
+        mend_replication(primary)
+        self._move_bus({server: server.port + 10_000 for server in self.fleet.servers})
 
-    @contextmanager
-    def migration(self, _):
+    def migration(self, _, aim):
+        aim()
         for _ in self.fleet.migration(self._key):
-            time.sleep(0.05)
-        yield
+            time.sleep(0.1)
 
     def _new_fleet(self, folder):
         return ClusterFleet(folder, node_timeout=DETECTION_MS)
 
+    def _move_bus(self, ports):
+        """The relays carry it only for this fault, as they can't keep up with it under load."""
+
+        def knows_them(server):
+            nodes = cluster(server, "NODES")
+            return all(f":{each.port}@{port}".encode() in nodes for each, port in ports.items())
+
+        for server, port in ports.items():
+            server.client.config_set("cluster-announce-bus-port", port)
+        wait_for("the bus to move", lambda: all(map(knows_them, ports)))
+
+    def _wait_for_failover(self, primary):
+        witness = next(each for each in self.fleet.servers if each is not primary)
+        wait_for("a failover", lambda: self.fleet.owner_of(self._key, witness) is not primary)
+
     def _bring_back(self, server):
-        witness = next(each for each in self.fleet.servers if each is not server)
-        until(lambda: self.fleet.owner_of(self._key, witness) is not server, patience=90)
+        self._wait_for_failover(server)
         server.start()
 
 
+class ConfirmedShards(Shards):
+    replicas = 1
+
+
 SETUPS = {
-    "one server": OneServer,
-    "Sentinel": Sentinels,
-    "Sentinel, replicas=1": ConfirmedSentinels,
-    "Cluster": Shards,
-    "Quorum": ThreeVoters,
+    "sentinel": ("Sentinel", Sentinels),
+    "sentinel-confirmed": ("Sentinel, `replicas=1`", ConfirmedSentinels),
+    "cluster": ("Cluster", Shards),
+    "cluster-confirmed": ("Cluster, `replicas=1`", ConfirmedShards),
+    "quorum": ("`Quorum` of three", ThreeVoters),
+    "server": ("One server", OneServer),
+    "mixed": ("One server, beside 0.1", MixedFleet),
 }

@@ -1,50 +1,124 @@
-"""The checker, on histories whose faults are known."""
+"""The checker's rule, on histories whose faults are known. The short form tries it on real runs."""
 
-from .checker import Block, check, why_untold
+import pytest
 
-LEFT = {"answered": True, "granted_by": "6379"}
+from .checker import check
+from .settings import ACCOUNTS, OPENING_GOLD
+
+ONE_SERVER = {"store": "server", "replicas": 0, "followers": 0}
+QUORUM = {"store": "quorum", "replicas": 0, "followers": 0}
+SENTINEL = {"store": "sentinel", "replicas": 0, "followers": 2}
+ONE_OF_TWO = {"store": "sentinel", "replicas": 1, "followers": 2}
+ONE_OF_ONE = {"store": "cluster", "replicas": 1, "followers": 1}
+
+BOTH_VALID, UNREPORTED = "two valid leases overlapped", "an overlap went unreported"
 
 
-def block(name, start, end, *, fence, valid_until=None, lost=False, user=1):
+def block(name, start, end, *, valid_until=None, lost=False, answered=True, user=1):
     return [
-        {"kind": "read", "hold": name, "at": start, "user": user, "fence": fence},
-        {"kind": "write", "hold": name, "at": end, "valid_until": valid_until or end},
-        {"kind": "left", "hold": name, "at": end, "lost": lost, **LEFT},
+        {"kind": "entered", "hold": name, "at": start, "asked": start, "user": user, "pid": 41},
+        {"kind": "ended", "hold": name, "at": end, "valid_until": valid_until or end},
+        {"kind": "left", "hold": name, "at": end, "lost": lost, "answered": answered},
     ]
 
 
-def counts(*blocks):
-    found = check(sorted((event for each in blocks for event in each), key=lambda e: e["at"]))
-    pairs = (found.overlaps, found.valid_overlaps, found.unreported)
-    return (*map(len, pairs), found.lost_updates, found.lost_updates_fenced, found.unavailable)
+def span(fault, *, failed_over=False, start=0, end=10):
+    return {"kind": "span", "fault": fault, "failed_over": failed_over, "start": start, "end": end}
 
 
-def test_turns_with_a_gap_between():
-    assert counts(block("a", 1, 2, fence=1), block("b", 5, 6, fence=2)) == (0, 0, 0, 0, 0, 3)
+def checked(*events, setup=ONE_SERVER, ledger=(), changes=None):
+    accounts = [(n, OPENING_GOLD + (changes or {}).get(n, 0)) for n in range(ACCOUNTS)]
+    books = {"kind": "books", "accounts": accounts, "ledger": ledger}
+    return check([{"kind": "setup", **setup}, *events, books])
 
 
-def test_two_users_never_overlap():
-    assert counts(block("a", 1, 3, fence=1), block("b", 2, 3, fence=2, user=2)) == (0,) * 6
+def test_turns_and_other_users_are_no_overlap():
+    blocks = [*block("a", 1, 2), *block("b", 5, 6), *block("c", 1, 6, user=2)]
+    counts, broken = checked(span("freeze"), *blocks)
+    assert (counts["holds"], counts.get("overlaps"), counts["unavailable"]) == (3, None, 1.5)
+    assert not broken
 
 
-def test_a_paused_holder_that_is_told():
-    paused = block("a", 1, 9, fence=1, valid_until=2, lost=True)
-    assert counts(paused, block("b", 2, 9, fence=2)) == (1, 0, 0, 1, 0, 0)
+def test_a_paused_holder_may_overlap_if_it_is_told():
+    def after_a_pause(**facts):
+        blocks = [*block("a", 1, 9, valid_until=2, **facts), *block("b", 3, 4)]
+        counts, broken = checked(span("pause_holder"), *blocks)
+        return counts["overlaps"], [*broken]
 
-
-def test_two_valid_leases_with_one_fence():
-    assert counts(block("a", 1, 3, fence=7), block("b", 2, 4, fence=7)) == (1, 1, 1, 1, 1, 0)
+    assert after_a_pause(lost=True) == (1, [])
+    assert after_a_pause(lost=False, answered=False) == (1, [UNREPORTED])
 
 
 def test_a_killed_holders_block_ends_with_it():
-    killed = [block("41-a", 1, 0, fence=1)[0], {"kind": "killing", "pid": 41, "at": 2}]
-    assert counts(killed, block("b", 3, 4, fence=2)) == (0, 0, 0, 0, 0, 2)
+    killed = [block("a", 1, 0)[0], {"kind": "killing", "pid": 41, "at": 2}]
+    assert "overlaps" not in checked(span("kill_holder"), *killed, *block("b", 3, 4))[0]
 
 
-def test_an_unreported_overlap_on_one_server_that_answered_has_no_excuse():
-    def why(**facts):
-        return why_untold(Block(1, 1, start=1, **facts), Block(1, 2, start=2))
+@pytest.mark.parametrize(
+    ("setup", "fault", "failed_over", "is_allowed"),
+    [
+        (ONE_SERVER, "restart", False, True),
+        (ONE_SERVER, "kill", False, True),
+        (ONE_SERVER, "freeze", False, False),
+        (QUORUM, "restart", False, False),
+        (SENTINEL, "freeze", True, True),
+        (SENTINEL, "freeze", False, False),
+        (ONE_OF_TWO, "restart", False, True),
+        (ONE_OF_TWO, "lagging_replica", True, True),
+        (ONE_OF_TWO, "lagging_failover", True, False),
+        (ONE_OF_TWO, "split_brain", True, False),
+        (ONE_OF_ONE, "bus_partition", True, False),
+        (ONE_OF_ONE, "migration", False, False),
+    ],
+)
+def test_two_valid_leases_need_a_redis_that_may_forget(setup, fault, failed_over, is_allowed):
+    blocks = [*block("a", 1, 3, lost=True), *block("b", 2, 4)]
+    counts, broken = checked(span(fault, failed_over=failed_over), *blocks, setup=setup)
+    assert (counts["both valid"], [*broken]) == (1, [] if is_allowed else [BOTH_VALID])
 
-    assert why() is None
-    assert why(granted_by="6380") == "a replaced primary still answered"
-    assert why(was_answered=False) == "a release got no answer"
+
+def test_a_fault_does_not_excuse_blocks_that_came_after_it():
+    spans = [span("restart", end=0.5), span("freeze", start=0.5)]
+    assert [*checked(*spans, *block("a", 1, 3, lost=True), *block("b", 2, 4))[1]] == [BOTH_VALID]
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed_over", "answered", "is_allowed"),
+    [
+        ("restart", False, False, True),
+        ("restart", False, True, False),
+        ("split_brain", True, True, True),
+        ("lagging_failover", True, True, False),
+    ],
+)
+def test_an_unreported_overlap_needs_one_of_two_reasons(fault, failed_over, answered, is_allowed):
+    blocks = [*block("a", 1, 3, answered=answered), *block("b", 2, 4)]
+    counts, broken = checked(span(fault, failed_over=failed_over), *blocks, setup=SENTINEL)
+    assert (counts["unreported"], [*broken]) == (1, [] if is_allowed else [UNREPORTED])
+
+
+SENT = {"kind": "sent", "key": "k", "source": 0, "target": 1, "amount": 5}
+ACKNOWLEDGED = {"kind": "acknowledged", "key": "k", "line": 7}
+LINE = (7, "k", 0, 1, 5)
+
+
+@pytest.mark.parametrize(
+    ("events", "ledger", "changes", "expected"),
+    [
+        ([SENT, ACKNOWLEDGED], [LINE], {0: -5, 1: 5}, []),
+        ([SENT, ACKNOWLEDGED], [LINE], {0: -5}, ["the total is wrong", "an update was lost"]),
+        ([SENT, ACKNOWLEDGED], [LINE], {}, ["an update was lost"]),
+        (
+            [SENT, ACKNOWLEDGED],
+            [LINE, (8, *LINE[1:])],
+            {0: -10, 1: 10},
+            ["a key was applied twice"],
+        ),
+        ([SENT, ACKNOWLEDGED], [], {}, ["an acknowledged transfer is missing"]),
+        ([SENT], [], {}, ["a request was never answered"]),
+        ([], [LINE], {0: -5, 1: 5}, ["a transfer that nobody sent"]),
+        ([{"kind": "crashed", "error": "KeyReused"}], [], {}, ["a worker crashed"]),
+    ],
+)
+def test_the_money(events, ledger, changes, expected):
+    assert [*checked(*events, ledger=ledger, changes=changes)[1]] == expected

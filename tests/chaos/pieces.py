@@ -1,0 +1,147 @@
+"""A campaign is cut into seeded pieces. Each runs in a process of its own, and saves its result."""
+
+import hashlib
+import json
+import multiprocessing
+import multiprocessing.connection
+import random
+import shutil
+import signal
+import subprocess
+import time
+import traceback
+from typing import NamedTuple
+
+from tests.support import server
+from tests.support.manual import ROOT
+
+from .campaign import COMMON_FAULTS, Campaign
+from .checker import check
+from .setups import SETUPS
+
+SOURCES = ["userlock", "integrations", "tests/chaos", "tests/support"]
+PORT_LANES = 50
+
+# The short form has each kind of fault, and each set-up, at least once.
+SHORT = {
+    "sentinel": ["restart", "lagging_failover", "split_brain", "sentinel_partition"],
+    "sentinel-confirmed": ["freeze", "lagging_failover", "lagging_replica", "split_brain"],
+    "cluster": ["kill", "bus_partition", "migration"],
+    "cluster-confirmed": ["lagging_failover", "bus_partition"],
+    "quorum": ["restart", "freeze", "partition"],
+    "server": [
+        "pause_holder",
+        "kill_after_commit",
+        "restart_database",
+        "close_idle",
+        "silence_idle",
+    ],
+    "mixed": ["restart", "partition", "pause_holder", "kill_holder"],
+}
+
+# The faults under which each breakage shows, and what the checker must then say.
+BROKEN = {
+    "lock": (["pause_holder"] * 3, "two valid leases overlapped"),
+    "commit check": (["restart"] * 5, "an update was lost"),
+    "receipt": (["kill_after_commit"] * 2, "a key was applied twice"),
+}
+
+
+class Piece(NamedTuple):
+    name: str
+    setup: str
+    seed: str
+    faults: list
+    breakage: str | None = None
+
+
+def long_pieces(setups, seed, count, rounds):
+    """Each piece has every fault of its set-up equally often, as nearly as `count` allows."""
+    for number in range(1, rounds + 1):
+        for setup in setups:
+            name = f"{setup}-seed{seed}-{count}faults-{number}"
+            chance, kinds = random.Random(name), [*SETUPS[setup][1].faults, *COMMON_FAULTS]
+            faults = [each for _ in range(count) for each in chance.sample(kinds, len(kinds))]
+            yield Piece(name, setup, name, faults[:count])
+
+
+def short_pieces(setups, seed):
+    for setup in setups:
+        name, faults = f"{setup}-seed{seed}", SHORT[setup]
+        yield Piece(name, setup, name, random.Random(name).sample(faults, len(faults)))
+
+
+def broken_pieces(seed):
+    for breakage, (faults, _) in BROKEN.items():
+        name = f"broken-{breakage.replace(' ', '-')}-seed{seed}"
+        yield Piece(name, "server", name, faults, breakage)
+
+
+def code_version():
+    """The last commit that changed what a run depends on, and a digest of any later edits."""
+    commit = _git("log", "-1", "--format=%h", "--abbrev=10", "--", *SOURCES).strip()
+    edits = _git("status", "--porcelain", "--", *SOURCES) + _git("diff", "HEAD", "--", *SOURCES)
+    return f"{commit}-edited-{hashlib.sha256(edits.encode()).hexdigest()[:8]}" if edits else commit
+
+
+def result_of(piece, folder):
+    path = folder / f"{piece.name}.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def run_all(pieces, folder, jobs, version):
+    """Yields each piece as it ends. One that has a result is never run again, even if it failed."""
+    waiting = [each for each in enumerate(pieces) if result_of(each[1], folder) is None]
+    running = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                number, piece = waiting.pop(0)
+                arguments = (piece, number % PORT_LANES, folder, version)
+                process = multiprocessing.get_context("fork").Process(target=_run, args=arguments)
+                process.start()
+                running[process.sentinel] = process, piece
+            for sentinel in multiprocessing.connection.wait(list(running)):
+                process, piece = running.pop(sentinel)
+                process.join()
+                yield piece
+    finally:
+        for process, _ in running.values():
+            process.terminate()
+        for process, _ in running.values():
+            process.join()
+
+
+def _run(piece, lane, folder, version):
+    # Pieces side by side must not pick the port of another's server while that is down.
+    server._given_out.update(port for port in range(2**16) if port % PORT_LANES != lane)
+    interruptions = []
+
+    def interrupt(*_):
+        interruptions.append(True)
+        if len(interruptions) == 1:  # a second would cut short the stopping of the servers
+            raise SystemExit(1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+
+    shutil.rmtree(files := folder / piece.name, ignore_errors=True)  # of an interrupted try
+    files.mkdir()
+    result = {**piece._asdict(), "commit": _git("rev-parse", "HEAD").strip(), "code": version}
+    started = time.monotonic()
+    try:
+        campaign = Campaign(files, piece.seed)
+        history = campaign.run(SETUPS[piece.setup][1], piece.faults, piece.breakage)
+        assert code_version() == version, "the code was changed during the run"
+        counts, broken = check(history)
+        result |= {"counts": counts, "broken": broken}
+    except Exception:
+        result["error"] = traceback.format_exc()
+    if not interruptions:
+        result["seconds"] = round(time.monotonic() - started, 1)
+        (draft := folder / f"{piece.name}.draft").write_text(json.dumps(result, indent=1))
+        draft.rename(draft.with_suffix(".json"))
+
+
+def _git(*arguments):
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True)
