@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import ExitStack
 from functools import partial
+from math import inf
 
 import psycopg
 
@@ -27,6 +28,7 @@ class Campaign:
     def __init__(self, folder, seed):
         self._folder = folder  # for the history and the servers' logs
         self._history = History(folder / "history.jsonl")
+        self._events_seen = 0
         self._seed = seed
         self._chance = random.Random(seed)
 
@@ -100,22 +102,25 @@ class Campaign:
         inflict = getattr(self if fault in COMMON_FAULTS else self._setup, fault)
         inflict(self._setup.primary_of(user), partial(self._aim, user, self._chance.uniform(1, 3)))
 
-    def _aim(self, user, length, phase="before_commit"):
+    def _aim(self, user, length, phase="before_commit", *, at_most=inf):
         """Wait until a request of this user lingers in that phase. Returns its worker's host."""
         seconds = {"before_commit": 0, "after_commit": 0, phase: length}
-        start, key, sender = len(self._history.read()), None, None
+        start, deadline = len(self._history.read()), time.monotonic() + at_most
+        key = sender = host = None
 
-        def lingering():
-            nonlocal key, sender
+        def is_time():
+            nonlocal key, sender, host
             if sender is None or not sender.is_alive():
                 key, sender = self._clients.send_one(user, seconds)
-            news = self._history.read()[start:]
-            return [each for each in news if each["kind"] == phase and each["key"] == key]
+            for event in self._history.read()[start:]:
+                if event["kind"] == phase and event["key"] == key:
+                    host = self._workers.host_of(event["pid"])
+            return host or time.monotonic() > deadline
 
-        pid = self._wait_for("a slow request", lingering)[-1]["pid"]
+        self._wait_for("a slow request", is_time)
         seconds[phase] = 0  # for its repeats
         self._history.note("strike")
-        return self._workers.host_of(pid)
+        return host
 
     def _recover(self, fault):
         """Every worker must get a lock again, so that a lock that grants nothing can't pass."""
@@ -145,10 +150,10 @@ class Campaign:
         return kinds.count("entered") == kinds.count("left")
 
     def _wait_for(self, what, condition):
-        seen = len(self._history.read()) - 1000
-
         def unless_crashed():
-            for event in self._history.read()[max(seen, 0) :]:
+            news = self._history.read()[self._events_seen :]
+            self._events_seen += len(news)
+            for event in news:
                 assert event["kind"] != "crashed", f"a worker crashed:\n{event['error']}"
             return condition()
 

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import time
 import traceback
+from itertools import chain
 from typing import NamedTuple
 
 from tests.support import server
@@ -29,15 +30,12 @@ SHORT = {
     "cluster": ["kill", "bus_partition", "migration"],
     "cluster-confirmed": ["lagging_failover", "bus_partition"],
     "quorum": ["restart", "freeze", "partition"],
-    "server": [
-        "pause_holder",
-        "kill_after_commit",
-        "restart_database",
-        "close_idle",
-        "silence_idle",
-    ],
+    "server": ["kill_after_commit", "restart_database", "close_idle", "silence_idle"],
     "mixed": ["restart", "partition", "pause_holder", "kill_holder"],
 }
+assert set(chain(*SHORT.values())) == set(
+    chain(COMMON_FAULTS, *(s.faults for _, s in SETUPS.values()))
+)
 
 # The faults under which each breakage shows, and what the checker must then say.
 BROKEN = {

@@ -22,6 +22,7 @@ from .settings import DETECTION_MS, LOCK, LONG_FAULT
 from .waiting import wait_for
 
 LAG = 0.3
+LONGEST_LAG = 2  # Sentinel never promotes a replica that was cut off for 10 detection times
 AFTER_FAILOVER = 0.5  # for how long both primaries can be reached
 
 
@@ -102,7 +103,7 @@ class Replicated(OneServer):
             aim()
         cut_replication(primary)
         if not self.replicas:  # so that no replica has this grant
-            aim()
+            aim(at_most=LONGEST_LAG)
         time.sleep(LAG)
 
 
