@@ -42,7 +42,7 @@ class Campaign:
             facts = {"store": setup.kind, "replicas": setup.replicas, "followers": setup.followers}
             self._history.note("setup", **facts)
             setup.settle()
-            self._primaries, self._span_start = self._ports_of_primaries(), time.monotonic()
+            self._failovers, self._span_start = setup.failovers(), time.monotonic()
 
             with self._new_workers(breakage) as self._workers:
                 with Clients(self._workers.addresses, self._history, self._seed) as self._clients:
@@ -136,11 +136,14 @@ class Campaign:
         self._end_span(fault)
 
     def _end_span(self, fault):
-        """Spans follow each other without a gap, and each says whether Redis failed over in it."""
+        """Spans follow each other without a gap, and each says how often Redis failed over."""
+        before, start = self._failovers, self._span_start
         self._setup.settle()
-        before, self._primaries = self._primaries, self._ports_of_primaries()
-        start, self._span_start = self._span_start, time.monotonic()
-        facts = {"start": start, "end": self._span_start, "failed_over": before != self._primaries}
+        while (count := self._setup.failovers()) != self._failovers:
+            self._failovers = count
+            self._setup.settle()
+        self._span_start = time.monotonic()
+        facts = {"start": start, "end": self._span_start, "failovers": count - before}
         self._history.note("span", fault=fault, **facts)
 
     def _is_idle(self):
@@ -158,9 +161,6 @@ class Campaign:
             return condition()
 
         return wait_for(what, unless_crashed)
-
-    def _ports_of_primaries(self):
-        return {server.port for server in self._setup.fleet.primaries()}
 
     def _new_workers(self, breakage):
         setup = self._setup

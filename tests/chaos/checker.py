@@ -17,8 +17,8 @@ and *unreported* if both blocks were left and neither lease then read `lost`.
    first of the two requests and the second entry. That is so in these cases alone:
    - A primary came back empty. In a `Quorum`, not even that counts.
    - Redis was seen to fail over, and `replicas` is 0.
-   - Redis was seen to fail over, `replicas` is less than the number of replicas, and the fault
-     let one of them confirm what another lacked. It does not if it stops them all at once.
+   - Redis was seen to fail over, and one replica could confirm what another lacked. None can if
+     `replicas` is all of them, or in the failover of a fault that stops them all at once.
 5. It may be unreported only if, besides, one of the two releases got no answer while its lease
    lasted, or the primary was replaced while it still ran.
 
@@ -68,7 +68,7 @@ def check(history):
     counts.update(f"outcome: {event['outcome']}" for event in events["attempt"])
     counts.update(f"fault: {span['fault']}" for span in events["span"] if span["fault"] != "none")
     counts["faults"] = sum(span["fault"] != "none" for span in events["span"])
-    counts["failovers"] = sum(span["failed_over"] for span in events["span"])
+    counts["failovers"] = sum(span["failovers"] for span in events["span"])
     for strike in events["strike"]:
         counts["inside a hold"] += any(each.start <= strike["at"] <= each.end for each in blocks)
     return dict(counts), dict(broken)
@@ -137,15 +137,20 @@ def may_forget(setup, span):
         return False
     if span["fault"] == "restart" or (span["fault"] == "kill" and not setup["followers"]):
         return True
-    if not span["failed_over"] or setup["replicas"] == setup["followers"]:
+    if not span["failovers"] or setup["replicas"] == setup["followers"]:
         return False
-    return not setup["replicas"] or span["fault"] not in STOPS_ALL_REPLICAS
+    return not setup["replicas"] or has_other_failover(span, STOPS_ALL_REPLICAS)
+
+
+def has_other_failover(span, faults):
+    """Each of `faults` accounts for one failover. Redis may add more, as under load."""
+    return span["failovers"] > (span["fault"] in faults)
 
 
 def why_untold(earlier, later, excuses):
     if excuses and not (earlier.was_answered and later.was_answered):
         return "a release got no answer"
-    if any(span["failed_over"] and span["fault"] not in KILLS_THE_PRIMARY for span in excuses):
+    if any(has_other_failover(span, KILLS_THE_PRIMARY) for span in excuses):
         return "a replaced primary still answered"
     return None
 

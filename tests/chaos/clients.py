@@ -13,7 +13,7 @@ from .settings import ACCOUNTS, ACCOUNTS_PER_USER, USERS, owner_of
 TIMEOUT = 1.5  # less than a slow hold or a pause, so a repeat can meet its own first try
 PATIENT_TIMEOUT = 6
 TO_ANOTHER_USER = 0.1
-SLOW = 0.03
+SLOW = 0.01
 REPLY_LOST = 0.05
 
 
@@ -62,6 +62,7 @@ class Clients:
             chance = random.Random(f"{self._seed}/{(key := f'{user}-{worker}-{number}')}")
             transfer = _new_transfer(key, user, chance, TO_ANOTHER_USER)
             self._deliver(transfer, worker, chance, _usual_seconds, TIMEOUT)
+            time.sleep(chance.uniform(0, 0.6))
 
     def _deliver(self, transfer, worker, chance, seconds_for, timeout):
         self._history.note("sent", **transfer)
@@ -90,5 +91,5 @@ def _new_transfer(key, user, chance, to_another_user):
 
 
 def _usual_seconds(chance):
-    before = chance.uniform(0.5, 2.5) if chance.random() < SLOW else chance.uniform(0.02, 0.12)
+    before = chance.uniform(0.5, 2.5) if chance.random() < SLOW else chance.uniform(0.03, 0.15)
     return {"before_commit": before, "after_commit": chance.uniform(0, 0.02)}

@@ -4,6 +4,9 @@ A fault is given a primary, and `aim`, which returns once a slow request holds a
 """
 
 import time
+from contextlib import suppress
+
+from redis import ResponseError
 
 from tests.support.fleets import (
     SERVICE,
@@ -45,6 +48,10 @@ class OneServer:
 
     def settle(self):
         """Wait until the next fault would be the only one."""
+
+    def failovers(self):
+        """How many there have been so far, whether or not a fault asked for them."""
+        return 0
 
     def kill(self, server, aim):
         aim()
@@ -135,6 +142,9 @@ class Sentinels(Replicated):
 
         wait_for("the sentinels to agree", is_whole)
 
+    def failovers(self):
+        return sum(each.log().count(b"+promoted-slave") for each in self.fleet.sentinels)
+
     def lagging_replica(self, primary, aim):
         """One replica falls behind while the other keeps up, and then the primary is killed."""
         slow = next(each for each in self.fleet.servers if each is not primary)
@@ -187,6 +197,10 @@ class _SentinelsWithLogin(SentinelFleet):
         for sentinel in self.sentinels:
             login = ("auth-user", "sentinel", "auth-pass", "any")
             sentinel.client.execute_command("SENTINEL", "SET", SERVICE, *login)
+            # After a failover it reconnects only once in this period. If that is longer than
+            # the detection time, it takes the new primary for dead, and fails over again.
+            with suppress(ResponseError):  # before Redis 7
+                sentinel.client.execute_command("SENTINEL", "DEBUG", "ping-period", 300)
         for server in self.servers:  # so that they log in, whatever their version
             server.client.client_kill_filter(_type="normal", skipme=True)
 
@@ -199,6 +213,7 @@ class Shards(Replicated):
     kind = "cluster"
     faults = (*OneServer.faults, "lagging_failover", "bus_partition", "migration")
     followers = 1
+    _primaries, _failovers = None, 0
 
     def primary_of(self, user):
         self._key = f"GlobalUserLock:KR:{user}"
@@ -206,6 +221,11 @@ class Shards(Replicated):
 
     def settle(self):
         wait_for("the cluster to be whole", self.fleet.is_whole)
+
+    def failovers(self):
+        before, self._primaries = self._primaries, set(self.fleet.primaries())
+        self._failovers += len(self._primaries - before) if before else 0
+        return self._failovers
 
     def bus_partition(self, primary, aim):
         """A primary loses every other node, and the workers still reach it."""

@@ -22,8 +22,8 @@ def block(name, start, end, *, valid_until=None, lost=False, answered=True, user
     ]
 
 
-def span(fault, *, failed_over=False, start=0, end=10):
-    return {"kind": "span", "fault": fault, "failed_over": failed_over, "start": start, "end": end}
+def span(fault, *, failovers=0, start=0, end=10):
+    return {"kind": "span", "fault": fault, "failovers": failovers, "start": start, "end": end}
 
 
 def checked(*events, setup=ONE_SERVER, ledger=(), changes=None):
@@ -55,25 +55,26 @@ def test_a_killed_holders_block_ends_with_it():
 
 
 @pytest.mark.parametrize(
-    ("setup", "fault", "failed_over", "is_allowed"),
+    ("setup", "fault", "failovers", "is_allowed"),
     [
-        (ONE_SERVER, "restart", False, True),
-        (ONE_SERVER, "kill", False, True),
-        (ONE_SERVER, "freeze", False, False),
-        (QUORUM, "restart", False, False),
-        (SENTINEL, "freeze", True, True),
-        (SENTINEL, "freeze", False, False),
-        (ONE_OF_TWO, "restart", False, True),
-        (ONE_OF_TWO, "lagging_replica", True, True),
-        (ONE_OF_TWO, "lagging_failover", True, False),
-        (ONE_OF_TWO, "split_brain", True, False),
-        (ONE_OF_ONE, "bus_partition", True, False),
-        (ONE_OF_ONE, "migration", False, False),
+        (ONE_SERVER, "restart", 0, True),
+        (ONE_SERVER, "kill", 0, True),
+        (ONE_SERVER, "freeze", 0, False),
+        (QUORUM, "restart", 0, False),
+        (SENTINEL, "freeze", 1, True),
+        (SENTINEL, "freeze", 0, False),
+        (ONE_OF_TWO, "restart", 0, True),
+        (ONE_OF_TWO, "lagging_replica", 1, True),
+        (ONE_OF_TWO, "lagging_failover", 1, False),
+        (ONE_OF_TWO, "split_brain", 1, False),
+        (ONE_OF_TWO, "split_brain", 2, True),
+        (ONE_OF_ONE, "bus_partition", 1, False),
+        (ONE_OF_ONE, "migration", 0, False),
     ],
 )
-def test_two_valid_leases_need_a_redis_that_may_forget(setup, fault, failed_over, is_allowed):
+def test_two_valid_leases_need_a_redis_that_may_forget(setup, fault, failovers, is_allowed):
     blocks = [*block("a", 1, 3, lost=True), *block("b", 2, 4)]
-    counts, broken = checked(span(fault, failed_over=failed_over), *blocks, setup=setup)
+    counts, broken = checked(span(fault, failovers=failovers), *blocks, setup=setup)
     assert (counts["both valid"], [*broken]) == (1, [] if is_allowed else [BOTH_VALID])
 
 
@@ -83,17 +84,18 @@ def test_a_fault_does_not_excuse_blocks_that_came_after_it():
 
 
 @pytest.mark.parametrize(
-    ("fault", "failed_over", "answered", "is_allowed"),
+    ("fault", "failovers", "answered", "is_allowed"),
     [
-        ("restart", False, False, True),
-        ("restart", False, True, False),
-        ("split_brain", True, True, True),
-        ("lagging_failover", True, True, False),
+        ("restart", 0, False, True),
+        ("restart", 0, True, False),
+        ("split_brain", 1, True, True),
+        ("lagging_failover", 1, True, False),
+        ("lagging_failover", 2, True, True),
     ],
 )
-def test_an_unreported_overlap_needs_one_of_two_reasons(fault, failed_over, answered, is_allowed):
+def test_an_unreported_overlap_needs_one_of_two_reasons(fault, failovers, answered, is_allowed):
     blocks = [*block("a", 1, 3, answered=answered), *block("b", 2, 4)]
-    counts, broken = checked(span(fault, failed_over=failed_over), *blocks, setup=SENTINEL)
+    counts, broken = checked(span(fault, failovers=failovers), *blocks, setup=SENTINEL)
     assert (counts["unreported"], [*broken]) == (1, [] if is_allowed else [UNREPORTED])
 
 

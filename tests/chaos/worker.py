@@ -60,7 +60,7 @@ class Attempt:
         self._note(phase)
         end = time.monotonic() + self._seconds[phase]
         while (left := end - time.monotonic()) > 0:
-            time.sleep(min(left, 0.025))
+            time.sleep(min(left, 0.05))
             self._look()
 
     def finish(self):
