@@ -25,8 +25,8 @@ def arguments():
     add = parser.add_argument
     add("--long", action="store_true", help="run the long form")
     add("--table", action="store_true", help="print the long form's saved results, and run nothing")
-    add("--pieces", type=positive, default=4, help="of the long form, for each set-up (default: 4)")
-    add("--faults", type=positive, default=36, help="in each of those (default: 36)")
+    add("--pieces", type=positive, default=5, help="of the long form, for each set-up (default: 5)")
+    add("--faults", type=positive, default=29, help="in each of those (default: 29)")
     add("--jobs", type=positive, default=5, help="pieces that run side by side (default: 5)")
     add("--seed", type=int, default=1)
     add("--setup", action="append", choices=[*SETUPS, "broken"], help="(default: all)")
