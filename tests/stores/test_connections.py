@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.support import KEY, OTHER, USER, as_another_process, is_free, until, until_queued
 from tests.support.actors import Holder, Task, visit
 from tests.support.outages import OPEN
+from tests.support.places import until_asleep
 from tests.support.proxy import Proxy
 from userlock import LockTimeout, LockUnavailable
 from userlock._runtime import native
@@ -233,8 +234,7 @@ def test_a_waiters_policy_is_asked_as_soon_as_its_keep_alive_has_failed(proxy, c
     locks = connect(proxy.url, redis_timeout=0.3, lease=600, wait=60)
     with Holder(locks):
         waiter = Task(visit, locks)
-        kept = locks._manager().store._keep_alives.places
-        until(lambda: [each for each in kept.copy().values() if each.place])
+        until_asleep(locks)
         session, proxy.partitioned = multiplexer_of(locks)._session, True
         with pytest.raises(LockUnavailable):
             waiter.result()

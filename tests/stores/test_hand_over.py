@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support import KEY, USER, as_another_process, is_free, throughout, until
 from tests.support.actors import Holder, Task, visit
+from tests.support.places import until_asleep
 from userlock import LockLost
 from userlock._scope import Scope
 from userlock._stores import base
@@ -30,19 +31,6 @@ def no_keep_alives(monkeypatch):
     monkeypatch.setattr(base, "POLL", 600)
 
 
-def until_asleep(locks, server):
-    """Until the one waiter has looked for itself after its subscription, and sleeps again."""
-    wait_until_queued(locks, USER)
-    until(lambda: locks._manager().store._subscriber._subscribed)
-
-    def is_quiet():
-        calls = server.calls("evalsha")
-        time.sleep(0.05)
-        return server.calls("evalsha") == calls and place_of_waiter(locks)
-
-    until(is_quiet)
-
-
 def only_waiter():
     (waiter,) = waiters.get().values()
     return waiter
@@ -60,7 +48,7 @@ def test_the_wake_up_is_enough_and_the_claim_makes_a_full_lease(
     locks = connect(server.url, lease=900, max_hold=None, wait=100)
     with held_by_other(locks if same_process else elsewhere, USER, lease=600) as before:
         waiter = Holder(locks)
-        until_asleep(locks, server)
+        until_asleep(locks)
         published, queued = server.calls("publish"), server.calls("zrangebyscore")
     with waiter:
         until(lambda: server.client.pttl(KEY) > 800_000)
@@ -76,7 +64,7 @@ def test_until_an_answer_comes_it_counts_on_its_reservation_alone(
     locks = connect(proxy.url, redis_timeout=0.3)
     with held_by_other(elsewhere, USER):
         waiter = Holder(locks)
-        until_asleep(locks, server)
+        until_asleep(locks)
         proxy.delay_request(hang_up=False, containing=lua.RENEW.source[:60])
     with waiter:
         proxy.partitioned = True
@@ -90,7 +78,7 @@ def test_once_its_claim_is_answered_it_counts_on_a_full_lease(own_server, connec
     locks = connect(own_server.url)
     with held_by_other(locks, USER):
         waiter = Holder(locks)
-        until_asleep(locks, own_server)
+        until_asleep(locks)
     with waiter:
         until(lambda: own_server.client.pttl(KEY) > 10_000)
         own_server.client.ping()  # by now it has also written the claim's answer
@@ -103,7 +91,7 @@ def test_a_release_that_is_sent_again_wakes_the_next_again(proxy, server, connec
     locks = connect(proxy.url, lease=600, wait=100)
     with held_by_other(locks, USER):
         waiter = Task(visit, locks)
-        until_asleep(locks, server)
+        until_asleep(locks)
         proxy.drop_reply()
     assert waiter.result().fence
 
@@ -112,7 +100,7 @@ def test_the_first_renewal_stands_in_for_a_lost_claim(proxy, server, connect, el
     locks = connect(proxy.url)
     with held_by_other(elsewhere, USER):
         waiter = Holder(locks)
-        until_asleep(locks, server)
+        until_asleep(locks)
         proxy.delay_request(hang_up=False, containing=lua.RENEW.source[:60])
     with waiter:
         until(lambda: proxy.delayed and server.client.pttl(KEY) > 10_000)
@@ -128,7 +116,7 @@ def test_a_wake_up_for_an_earlier_reservation_lets_nobody_in(
     locks = connect(server.url, wait=100)
     with held_by_other(elsewhere, USER):
         waiter = Holder(locks)
-        until_asleep(locks, server)
+        until_asleep(locks)
         (token,), place = waiters.get(), place_of_waiter(locks)
         late = f"{token} {place[1] + fence_shift} {place[1] // 1000 + 600_000 + end_shift}"
         server.client.publish(channel_of(token.partition("-")[0]), late)
@@ -141,7 +129,7 @@ def test_with_less_than_a_second_left_it_asks_first(server, connect, elsewhere, 
     locks = connect(server.url, wait=100)
     with held_by_other(elsewhere, USER):
         waiter = Task(visit, locks)
-        until_asleep(locks, server)
+        until_asleep(locks)
         kept_at, server_us = place_of_waiter(locks)
         earlier = base.Place(kept_at - (600 - base.margin(600) - 0.9), server_us)
         (kept,) = locks._manager().store._keep_alives.places.values()
@@ -195,7 +183,7 @@ def test_a_woken_waiter_that_keeps_the_gil_past_its_reservation_keeps_its_lease(
 
     with held_by_other(elsewhere, USER):
         waiter = Task(request)
-        until_asleep(locks, server)
+        until_asleep(locks)
     assert waiter.result() == (True, True)
 
 
@@ -203,7 +191,7 @@ def test_a_claim_that_is_overtaken_by_later_tries_cannot_shorten_their_lease(ser
     locks, cut_off = connect(server.url, lease=1.5, wait=30), connect(server.url)
     with held_by_other(locks, USER, resources={"bag"}):
         waiter = Holder(locks)
-        until_asleep(locks, server)
+        until_asleep(locks)
         with outage(cut_off):
             in_the_way = Holder(cut_off, resources={"mail"}, on_unavailable="fail_open").entered()
     throughout(1.6, lambda: waiter.lease is None)

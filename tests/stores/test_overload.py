@@ -5,6 +5,7 @@ import pytest
 from tests.support import KEY, USER, as_another_process, throughout, until, until_queued
 from tests.support.actors import Holder, Task, visit
 from tests.support.outages import OPEN
+from tests.support.places import places_of, until_asleep
 from userlock import LockUnavailable
 from userlock._stores import base
 
@@ -47,8 +48,7 @@ def test_a_waiter_enters_early_on_a_place_that_was_kept_for_it(server, connect):
     locks = connect(server.url, lease=600, wait=60)
     with Holder(locks):
         waiter = Holder(locks)
-        kept = locks._manager().store._keep_alives.places
-        until(lambda: [each for each in kept.copy().values() if each.place])
+        until(lambda: until_asleep(locks).place)
     with waiter:
         assert waiter.lease._acquisition.answer.claim is not None
 
@@ -57,8 +57,7 @@ def test_a_sleeping_waiter_notices_that_the_key_was_deleted(server, connect):
     locks = connect(server.url, lease=600, wait=100)
     with Holder(locks):
         waiter = Task(visit, locks)
-        until(server.listeners)
-        until(lambda: [k for k in locks._manager().store._keep_alives.places.values() if k.place])
+        until_asleep(locks)
         server.client.delete(KEY)
         assert waiter.result().fence
 
@@ -85,10 +84,9 @@ def test_a_sleeping_waiter_does_not_fail_open_beside_a_holder_that_came_since(
         waiter = Task(visit, locks, wait=4)
         until_queued(locks, 2)
         until(lambda: server.listeners() == 2)
-        kept = locks._manager().store._keep_alives.places
-        until(lambda: [each for each in kept.copy().values() if each.place])
+        until_asleep(locks)
     with elsewhere:
-        until(lambda: all(each.held_elsewhere for each in kept.copy().values()))
+        until(lambda: all(each.held_elsewhere for each in places_of(locks)))
         proxy.partitioned = True
         with pytest.raises(LockUnavailable):
             waiter.result()

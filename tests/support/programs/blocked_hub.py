@@ -18,6 +18,8 @@ def request():
 
 requests = [gevent.spawn(request) for _ in range(count)]
 gevent.get_hub().threadpool.apply(sys.stdin.readline)
+gevent.sleep(0.01)  # so that each has read its answer, and sleeps
+gevent.idle()
 say("blocked")
 sys.stdin.readline()
 say(sum(each.get() for each in requests))

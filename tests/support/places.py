@@ -1,0 +1,22 @@
+"""What a process keeps of its waiters' places."""
+
+import time
+
+from userlock._stores.redis.keep_alives import interval
+
+from . import until
+
+
+def places_of(locks):
+    return [*locks._manager().store._keep_alives.places.copy().values()]
+
+
+def until_asleep(locks):
+    """Until the one waiter sleeps, is sure to hear its wake-up, and has no keep-alive coming."""
+    keep_alives = locks._manager().store._keep_alives
+
+    def is_settled(kept):
+        is_quiet = keep_alives.due(kept) > time.monotonic() + interval() / 2
+        return is_quiet and kept.waiter.is_asleep and not kept.is_asking and kept
+
+    return until(lambda: next(filter(None, map(is_settled, places_of(locks))), None))
