@@ -99,15 +99,8 @@ class Multiplexer:
             else:
                 self._arrivals.append(caller)
                 self._write_soon()
-            while caller.unfinished:
-                if self._leader() is caller:
-                    self._lead()
-                elif caller.parker is None:
-                    # It does not park yet, since it may have been served before it had a parker.
-                    caller.parker = self._new_parker()
-                else:
-                    # No timeout: the session has one, and a stalled hub can't make that expire.
-                    caller.parker.park()
+            if caller.unfinished:
+                self._wait_until_served(caller)
             self._leave(caller)
             inside.discard(me)
         except BaseException:
@@ -146,6 +139,18 @@ class Multiplexer:
         """Disconnect now, or when the last caller leaves, and after every later use."""
         self._closed = True
         self.disconnect()
+
+    def _wait_until_served(self, caller: _Caller) -> None:
+        """Apart from `exchange`, as on Python 3.13 an interrupt in a loop can skip its `except`."""
+        while caller.unfinished:
+            if self._leader() is caller:
+                self._lead()
+            elif caller.parker is None:
+                # It does not park yet, since it may have been served before it had a parker.
+                caller.parker = self._new_parker()
+            else:
+                # No timeout: the session has one, and a stalled hub can't make that expire.
+                caller.parker.park()
 
     @synchronized
     def _write_alone(self, caller: _Caller) -> Session | None:
