@@ -14,6 +14,7 @@ from userlock import LockLost
 from userlock._scope import Scope
 from userlock._stores import base
 from userlock._stores.redis import lua, wire
+from userlock._stores.redis.claims import SHORTEST_RESERVATION
 from userlock._stores.redis.format import channel_of, keys_of
 from userlock._stores.waiters import waiters
 from userlock.testing import held_by_other, outage, wait_until_queued
@@ -105,6 +106,8 @@ def test_the_first_renewal_stands_in_for_a_lost_claim(proxy, server, connect, el
     with waiter:
         until(lambda: proxy.delayed and server.client.pttl(KEY) > 10_000)
         assert waiter.lease.locked
+        # The claim was first given its time, or every hand-over on a long network would renew.
+        assert time.monotonic() > waiter.lease._acquisition.asked_at + SHORTEST_RESERVATION / 3
     proxy.deliver()
     assert is_free(locks)
 

@@ -47,13 +47,16 @@ class Renewer:
         if self._closed:
             return None
         watched, moment = list(self._watched.copy()), now()
-        # Those that are nearly due go along, so that many leases need few round trips.
-        due = [each for each in watched if each.due <= moment + self._length_of(each) / 20]
-        due.sort(key=lambda each: each.valid_until)
+        if any(each.due <= moment for each in watched):
+            # Those that are nearly due go along, so that many leases need few round trips.
+            due = [each for each in watched if each.due <= moment + self._length_of(each) / 20]
+            self._renew_in_batches(sorted(due, key=lambda each: each.valid_until))
+        return min([each.due for each in watched], default=None)
+
+    def _renew_in_batches(self, due: list[Acquisition]) -> None:
         for start in range(0, len(due), BATCH):
             if batch := [each for each in due[start : start + BATCH] if self._needs_renewal(each)]:
                 self._renew(batch)
-        return min([each.due for each in watched], default=None)
 
     def _needs_renewal(self, acquisition: Acquisition) -> bool:
         if loss := acquisition.loss():
