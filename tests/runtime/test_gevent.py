@@ -225,6 +225,26 @@ def test_a_greenlet_that_runs_on_in_a_forked_child_leaves_its_parents_call_alone
     assert in_flight.get(timeout=10)
 
 
+def test_a_greenlet_that_was_connecting_at_a_fork_sends_nothing_in_the_child(own_server, connect):
+    locks = connect(own_server.url.removesuffix("0") + "1", redis_timeout=30)
+    connecting = gevent.spawn(visit, locks)
+    gevent.sleep(0)
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            connecting.join(timeout=10)
+            os.write(writer, type(connecting.exception).__name__.encode())
+        finally:
+            os._exit(0)
+    in_the_child = os.read(reader, 100)  # it blocks the hub, so the child goes first
+    os.close(reader)
+    os.close(writer)
+    os.waitpid(child, 0)
+    assert in_the_child == b"LockUsageError"
+    assert connecting.get(timeout=10).fence
+    assert own_server.calls("select") == 1
+
+
 def test_no_greenlet_or_hub_is_left_behind(url, connect):
     def alive():
         gc.collect()

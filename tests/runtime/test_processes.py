@@ -1,11 +1,12 @@
 """Exclusion, order and death across real processes."""
 
 import signal
+import threading
 import time
 
 import pytest
 
-from tests.support import USER, certificate_in, until, until_queued
+from tests.support import PATIENCE, USER, certificate_in, until, until_queued
 from tests.support.actors import Holder, visit
 from tests.support.server import free_port
 from userlock._stores.base import PLACE_TTL
@@ -113,6 +114,13 @@ def test_ctrl_c_gives_up_the_place_before_the_process_ends(run, server, locks):
         assert locks.inspect(USER).waiters == []
 
 
+def test_ctrl_c_ends_a_wait_also_if_another_thread_receives_it(run, server, locks):
+    with Holder(locks):
+        program = run("interrupted_waiter", server.url, "in another thread")
+        program.finish()
+        assert locks.inspect(USER).waiters == []
+
+
 def test_running_out_of_file_descriptors_is_no_outage_and_no_crash(run, server):
     program = run("out_of_descriptors", server.url)
     assert [program.hear(), program.hear()] == ["unavailable", {"locked": True}]
@@ -129,6 +137,26 @@ def test_eventlet_works_or_is_refused_by_name(run, server, order):
 def test_a_signal_handler_that_raises_never_jams_the_process(run, server):
     program = run("signal_storm", server.url, patched=False)
     assert program.hear() > 100
+    program.finish()
+
+
+def test_other_threads_are_served_while_a_signal_handler_waits_for_them(run, proxy, locks):
+    may_answer = threading.Event()
+    program = run("joining_signal_handler", proxy.url, patched=False)
+    assert program.hear() == "connected"
+    proxy.rewrite_reply = lambda reply: may_answer.wait(PATIENCE) and reply
+    program.tell()
+    until(lambda: locks.inspect(("KR", 1)).holders)
+    program.process.send_signal(signal.SIGUSR1)
+    assert program.hear() == "in the handler"
+    may_answer.set()
+    assert program.hear() == {"served": True}
+    program.finish()
+
+
+def test_a_waiter_polls_once_the_background_threads_have_stopped(run, server):
+    program = run("wait_at_exit", server.url)
+    assert [program.hear(), program.hear()] == [{"slept until the deadline": False}] * 2
     program.finish()
 
 

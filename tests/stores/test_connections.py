@@ -15,7 +15,8 @@ from tests.support.places import until_asleep
 from tests.support.proxy import Proxy
 from userlock import LockTimeout, LockUnavailable
 from userlock._runtime import native
-from userlock._stores.redis import dialer, wire
+from userlock._stores.redis import dialer, multiplexer, wire
+from userlock._stores.redis.calls import InspectCall
 from userlock._stores.waiters import waiters
 
 NAME = "redis.invalid"
@@ -32,6 +33,17 @@ def test_a_reply_that_never_comes_lets_nobody_fail_open(proxy, server, connect):
         with pytest.raises(LockTimeout):
             visit(locks, wait=0)
     assert not [event for event in events if "breaker" in event.kind]
+
+
+def test_a_reply_to_no_command_of_ours_ends_the_connection(proxy, server, connect):
+    locks, stray = connect(proxy.url), [b"+OK\r\n"]
+    with Holder(as_another_process(connect(server.url))):
+        visit(locks, OTHER)
+        proxy.rewrite_reply = lambda reply: stray.pop() + reply if stray else reply
+        assert visit(locks, OTHER).fence
+        with pytest.raises(LockTimeout):
+            visit(locks, wait=0)
+    assert proxy.connections == 2
 
 
 def test_idle_connections_that_were_dropped_without_a_word(proxy, connect):
@@ -245,6 +257,31 @@ def test_a_waiters_policy_is_asked_as_soon_as_its_keep_alive_has_failed(proxy, c
 def test_each_address_of_a_name_is_tried(server, connect, name_server):
     name_server.append(lambda: ["127.0.0.2", "127.0.0.1"])
     assert visit(connect(f"redis://{NAME}:{server.port}"), wait=0).fence
+
+
+def test_a_pause_of_the_process_does_not_cost_an_address_its_try(
+    server, connect, name_server, monkeypatch
+):
+    name_server += [lambda: ["127.0.0.2", "127.0.0.1"]] * 2
+    dial, tried = dialer._Dialing._dial, []
+
+    def dial_after_a_pause(self, opened, address, timeout):
+        tried.append(self)
+        monkeypatch.setattr(dialer, "now", lambda: time.monotonic() + 60)
+        return dial(self, opened, address, timeout)
+
+    monkeypatch.setattr(dialer._Dialing, "_dial", dial_after_a_pause)
+    monkeypatch.setattr(dialer, "_failed_at", {})
+    assert visit(connect(f"redis://{NAME}:{server.port}"), wait=0).fence
+    assert tried[0] is tried[1]
+
+
+def test_a_call_that_another_thread_has_sent_is_not_sent_again(server, connect):
+    locks = connect(server.url)
+    visit(locks)
+    served = multiplexer._Caller([InspectCall(KEY)])
+    served.dismiss()  # between its entry in the list and its look at the list's length
+    assert multiplexer_of(locks)._write_alone(served) is None
 
 
 def test_a_flood_for_one_user_puts_few_calls_ahead_of_another(proxy, server, connect):

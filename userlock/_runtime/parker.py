@@ -6,9 +6,14 @@ again at what it waits for.
 
 import sys
 from contextlib import suppress
+from math import inf
 from typing import Any, Protocol
 
 from . import native
+from .clock import now
+
+# A signal that the system gives to another thread does not wake the main one, which must handle it.
+SIGNAL_CHECK_INTERVAL = 1.0
 
 
 class Parker(Protocol):
@@ -31,7 +36,11 @@ class ThreadParker:
             self._blocked.release()
 
     def park(self, seconds: float | None = None) -> None:
-        self._blocked.acquire(timeout=-1 if seconds is None else max(seconds, 0))
+        left = inf if seconds is None else seconds
+        deadline = now() + left
+        while not self._blocked.acquire(timeout=max(min(left, SIGNAL_CHECK_INTERVAL), 0)):
+            if (left := deadline - now()) <= 0:
+                return
 
 
 class GreenletParker:
@@ -62,8 +71,10 @@ class GreenletParker:
             if seconds is None:
                 sleeper.get()
                 return
-            with self._hub.loop.timer(max(seconds, 0)) as timer:
+            loop, interval = self._hub.loop, SIGNAL_CHECK_INTERVAL
+            with loop.timer(max(seconds, 0)) as timer, loop.timer(interval, interval) as check:
                 timer.start(sleeper.switch, None, update=True)
+                check.start(lambda: None)  # any Python code runs the signal handlers
                 sleeper.get()
         finally:
             self._sleeper, self._is_unparked = None, False

@@ -102,6 +102,7 @@ class Connection:
         except exceptions.ConnectionError as error:
             _raise_if_turned_away(error)
             raise
+        self.refuse_if_inherited()
 
     def _ask(self, *command: str) -> bytes:
         try:

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from os import getpid
 from typing import Any
 
 import redis
@@ -38,8 +39,10 @@ class _Dialing(redis.Connection):
             try:
                 return self._dial(socket.socket(family, kind, protocol), address, share)
             except OSError as error:
-                is_callers_own = error.errno is None and str(error) != "timed out"
-                if is_callers_own or not addresses or now() > deadline:
+                # After a refusal the next is tried anyway, as a pause may have used up the time.
+                has_timed_out = str(error) == "timed out"
+                is_callers_own = error.errno is None and not has_timed_out
+                if is_callers_own or not addresses or (has_timed_out and now() > deadline):
                     raise
 
     def _dial(self, opened: socket.socket, address: Any, timeout: float) -> socket.socket:
@@ -51,6 +54,8 @@ class _Dialing(redis.Connection):
                 opened.setsockopt(socket.IPPROTO_TCP, option, value)
             opened.settimeout(timeout)
             opened.connect(address)
+            if self.pid != getpid():  # a forked child would log in on its parent's socket
+                raise redis.ConnectionError("the process forked while it connected")
             opened.settimeout(self.socket_timeout)
         except BaseException:
             opened.close()

@@ -62,8 +62,10 @@ class KeepAlives:
         kept_at, recheck_at = queued.place.kept_at, now() + queued.recheck
         kept = Kept(request, waiter, queued.server, kept_at, recheck_at, queued.held_elsewhere)
         self.places[request.token] = kept
-        self._senders[queued.server].watch(kept)
-        return queued._replace(recheck=inf)
+        sender = self._senders[queued.server]
+        sender.watch(kept)
+        # The sender stops when the process begins to exit, and a later exit handler may wait.
+        return queued._replace(recheck=base.POLL if sender.is_closed else inf)
 
     def _note_subscription(self, is_subscribed: bool) -> None:
         self._subscribed_at = now() if is_subscribed else inf
@@ -89,24 +91,24 @@ class _Sender:
         self._timeout = timeout
         self._server = ""
         self._not_before = 0.0
-        self._closed = False
+        self.is_closed = False
         self._worker = Worker(self._step, on_process_exit=self.close)
 
     def watch(self, kept: Kept) -> None:
         self._server = kept.server
-        if not self._closed:
+        if not self.is_closed:
             self._worker.wake_by(max(self._all.due(kept), self._not_before))
 
     def look_again(self) -> None:
-        if self._all.places and not self._closed:
+        if self._all.places and not self.is_closed:
             self._worker.wake()
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         self._worker.stop(patience=3 * self._timeout)
 
     def _step(self) -> float | None:
-        if now() < self._not_before and not self._closed:
+        if now() < self._not_before and not self.is_closed:
             return self._not_before
         places = []
         for token, kept in self._all.places.copy().items():
@@ -114,7 +116,7 @@ class _Sender:
                 self._all.places.pop(token, None)
             elif kept.server == self._server and not kept.is_asking:
                 places.append(kept)
-        if self._closed or not places:
+        if self.is_closed or not places:
             return None
         due = min(map(self._all.due, places))
         if (started := now()) >= due:  # all go together, to share the round trip

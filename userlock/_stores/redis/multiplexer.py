@@ -31,6 +31,8 @@ from .session import Session
 ATTEMPTS = 2
 # The leader waits no longer at a time, as a fork or `read_arrived` can take its reply away.
 LONGEST_WAIT = 0.05
+# The leader may be in a signal handler that waits for the other threads to end.
+READ_FOR_ITSELF_AFTER = 0.25
 WAIT_TO_WRITE = 0.002  # while the system takes no more
 MOST_FOR_ONE_WRITE = 32  # callers; Redis then works on these while the next prepare theirs
 
@@ -148,14 +150,20 @@ class Multiplexer:
             elif caller.parker is None:
                 # It does not park yet, since it may have been served before it had a parker.
                 caller.parker = self._new_parker()
-            else:
+            elif self._hub is not None:
                 # No timeout: the session has one, and a stalled hub can't make that expire.
                 caller.parker.park()
+            else:
+                caller.parker.park(READ_FOR_ITSELF_AFTER)
+                if caller.unfinished and self._process.pid == getpid():
+                    self._read()
 
     @synchronized
     def _write_alone(self, caller: _Caller) -> Session | None:
         """Returns the session that took the call, if there was one with nothing else to do."""
         if (session := self._session) is None or session.is_in_use or session.failure:
+            return None
+        if caller.session is not None or not caller.unfinished:  # a leader has dealt with it
             return None
         (call,) = caller.calls
         call.caller, session.is_in_use = caller, True

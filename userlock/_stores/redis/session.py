@@ -90,7 +90,8 @@ class Session:
             return []
         ended: list[Call] = []
         for reply in replies:
-            if not awaited:
+            # Only ASKING is answered with a string. Any other would shift all later replies.
+            if not awaited or (type(reply) is bytes and awaited[0] is not None):
                 raise _unasked(reply)
             call = awaited.popleft()
             if not isinstance(call, Call):
