@@ -154,6 +154,12 @@ def test_other_threads_are_served_while_a_signal_handler_waits_for_them(run, pro
     program.finish()
 
 
+def test_logging_the_stack_of_a_lost_lock_never_deadlocks_the_interpreter(run, server):
+    program = run("loss_amid_garbage", server.url)
+    assert program.hear() == {"still collects": True}
+    program.finish()
+
+
 def test_a_waiter_polls_once_the_background_threads_have_stopped(run, server):
     program = run("wait_at_exit", server.url)
     assert [program.hear(), program.hear()] == [{"slept until the deadline": False}] * 2

@@ -1,6 +1,5 @@
 """Tells the listeners and the log what happened."""
 
-import sys
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from .._log import log, log_sparingly
 from .._mode import Mode
 from .._runtime.blocking import may_block
 from .._runtime.clock import now
+from .._runtime.native import current_frames
 from .._runtime.worker import Worker, wait_until
 from .acquisition import Acquisition, Loss
 from .states import RUNNING
@@ -115,5 +115,5 @@ class Reporter:
 def _stack_of(task: tuple[int, object]) -> str:
     thread_id, greenlet = task
     # A greenlet has a frame of its own only while it is switched out.
-    frame = getattr(greenlet, "gr_frame", None) or sys._current_frames().get(thread_id)
+    frame = getattr(greenlet, "gr_frame", None) or current_frames().get(thread_id)
     return "".join(traceback.format_stack(frame)).rstrip() if frame else "(it has ended)"

@@ -4,12 +4,14 @@ A native lock blocks a whole gevent hub, so nothing that holds one may switch gr
 """
 
 import _thread
+import gc
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import ModuleType
+from operator import call
+from types import FrameType, ModuleType
 from typing import Any
 
 
@@ -75,6 +77,19 @@ def running_task() -> tuple[int, object]:
     """
     has_hub = "gevent" in sys.modules and current_hub() is not None
     return thread_id(), current_greenlet() if has_hub else None
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Each thread's frame, by its id.
+
+    Python 3.11 can deadlock if it collects garbage while it lists them (CPython's gh-106883).
+    """
+    if not gc.isenabled():
+        return sys._current_frames()
+    # One expression of C calls, so no interrupt, fork or other thread finds the collector off.
+    steps: list[Any] = [gc.disable, sys._current_frames, gc.enable]
+    frames: dict[int, FrameType] = [*map(call, steps)][1]
+    return frames
 
 
 def prepare_for_socket() -> None:
