@@ -27,7 +27,8 @@ def many_holders(server):
 
 def many_waiters(server):
     yield "| Requests at once | Served a second: userlock | redis-py |\n|---|---|---|"
-    for users in (25, 100, 200):
+    # redis-py opens a connection for each request, and Redis accepts 10,000 by default.
+    for users in (25, 100):
 
         def measure(contender, users=users):
             server.client.flushall()

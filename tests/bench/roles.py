@@ -11,6 +11,7 @@ import tracemalloc
 from contextlib import ExitStack, suppress
 
 import gevent
+from redis.exceptions import LockNotOwnedError
 
 from userlock import LockBusy
 
@@ -71,7 +72,9 @@ def flood(hold, users, each, held):
     """So many requests for each user, all at once. Says how many were served, and in what time."""
 
     def serve(user):
-        with suppress(LockBusy), hold(user):
+        # redis-py's waiters can starve a holder until its lease is over. That request counts as
+        # served, in redis-py's favor. A lease that userlock loses fails the run.
+        with suppress(LockBusy, LockNotOwnedError), hold(user):
             time.sleep(held)
             served.append(user)
 
