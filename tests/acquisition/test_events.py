@@ -23,7 +23,6 @@ from userlock import (
     read_only,
 )
 from userlock._api import block
-from userlock._runtime import native
 from userlock.pipeline import LockBehavior
 from userlock.testing import held_by_other, lose, outage
 
@@ -152,19 +151,18 @@ def test_a_listener_that_hangs_does_not_keep_the_lock_for_good(locks, url, conne
 
 
 def test_a_listener_that_is_stuck_on_a_loss_delays_no_renewal(url, connect, events):
-    unstuck = native.new_lock()
-    unstuck.acquire()
+    unstuck = []
 
     def listener(event):
         if event.kind == "lost":
             events.append(event)
-            unstuck.acquire(timeout=20)
+            until(lambda: unstuck)
 
     locks = connect(url, on_event=listener)
     with Holder(locks, OTHER, max_hold=0.05), locks.hold(USER, lease=0.4) as lease:
         until(lambda: events)
         throughout(0.8, lambda: lease.locked)
-        unstuck.release()
+        unstuck.append(True)
 
 
 def test_a_listener_that_exits_in_the_background_silences_no_later_loss(url, connect, events):

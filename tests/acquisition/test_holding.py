@@ -13,7 +13,7 @@ from tests.support import KEY, OTHER, USER, is_free, throughout, until
 from tests.support.actors import Holder, Task, visit
 from tests.support.threads import background_threads
 from userlock import LockLost, LockTimeout, LockUsageError, User
-from userlock._runtime import native, worker
+from userlock._runtime import worker
 
 
 def state_of(lease):
@@ -119,18 +119,18 @@ def test_a_hung_handler_loses_its_lock_at_max_hold(locks, caplog, lease_seconds)
 
 
 def test_a_slow_log_handler_costs_no_other_lease(locks, monkeypatch):
-    stuck, unstuck = [], native.new_lock()
-    unstuck.acquire()
+    stuck, unstuck = [], []
 
     def block(record):
         stuck.append(record)
-        return not unstuck.acquire(timeout=20)
+        until(lambda: unstuck)
+        return False
 
     monkeypatch.setattr(logging.getLogger("userlock"), "filters", [block])
     with Holder(locks, OTHER, max_hold=0.05), locks.hold(USER, lease=0.4) as lease:
         until(lambda: stuck)
         throughout(0.8, lambda: lease.locked)
-        unstuck.release()
+        unstuck.append(True)
 
 
 def test_a_hold_is_entered_once(locks):

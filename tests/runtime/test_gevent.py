@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import logging
 import os
 import time
 
@@ -16,8 +17,9 @@ from gevent.threadpool import ThreadPool
 
 from tests.support import OTHER, USER, is_free, until, until_queued
 from tests.support.actors import Holder, visit
-from userlock import Decision, LockTimeout, LockUsageError
+from userlock import Decision, LockTimeout, LockUsageError, Quorum
 from userlock._acquisition.table import table
+from userlock._runtime import native
 from userlock._scope import Scope
 from userlock._stores import base
 from userlock._stores.redis import claims
@@ -311,3 +313,43 @@ def test_a_credential_provider_runs_in_the_applications_hub(start_server, connec
     with connect(server.new_client(credential_provider=Vault())).hold(USER, lease=1.5) as lease:
         block_the_hub(2)  # the renewal goes on with the last credentials
         assert lease.locked
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """Each logged message, with the thread on which a slow handler wrote it."""
+    lines = []
+
+    class SlowDisk(logging.Handler):
+        def emit(self, record):
+            block_the_hub(0.02)
+            lines.append((record.getMessage(), native.thread_id()))
+
+    monkeypatch.setattr(logging.getLogger("userlock"), "handlers", [SlowDisk()])
+    return lines
+
+
+def test_background_threads_that_log_at_once_all_go_on(start_server, connect, written):
+    nodes = [start_server("--rename-command", "INFO", "") for _ in range(3)]
+    with gevent.Timeout(10), pytest.raises(LockUsageError, match="INFO"):
+        visit(connect(Quorum([node.url for node in nodes])))
+    until(lambda: len(written) == 3)
+    assert {thread for _, thread in written} == {native.thread_id()}
+
+
+@pytest.mark.parametrize("is_hub_blocked", [False, True])
+def test_a_loss_is_reported_once_while_its_handler_runs(url, connect, written, is_hub_blocked):
+    def log_losses(event):
+        if event.kind == "lost":
+            logging.getLogger("userlock").error("heard")
+
+    with connect(url, on_event=log_losses).hold(USER, max_hold=0.1):
+        deadline = time.monotonic() + 10
+        while len(written) < 2 and time.monotonic() < deadline:
+            (block_the_hub if is_hub_blocked else gevent.sleep)(0.01)
+        assert len(written) == 2
+    gevent.idle()
+    [(loss, logged_on), (heard, heard_on)] = written
+    assert "in test_a_loss_is_reported_once_while_its_handler_runs" in loss
+    assert heard == "heard"
+    assert [logged_on != native.thread_id(), heard_on != native.thread_id()] == [is_hub_blocked] * 2

@@ -9,6 +9,7 @@ from typing import TypeVar
 from .._events import Event, EventKind, Listener
 from .._log import log, log_sparingly
 from .._mode import Mode
+from .._runtime.application import call_in_application
 from .._runtime.blocking import may_block
 from .._runtime.clock import now
 from .._runtime.native import current_frames
@@ -72,7 +73,8 @@ class Reporter:
         if acquisition.state in RUNNING and loss is not Loss.CONFLICT:
             where = f". It is still running, at:\n{_stack_of(acquisition.taker)}"
         about = (acquisition.options.label, acquisition.request.key, loss and loss.value, where)
-        log.error("%r lost its lock on %r: %s%s", *about)
+        # This line can't just be left to the hub, which the handler may be blocking for good.
+        call_in_application(lambda: log.logger.error("%r lost its lock on %r: %s%s", *about))
         self._emit_with_times(EventKind.LOST, acquisition, acquisition.lost_error())
 
     def report_end(self, acquisition: Acquisition) -> None:
@@ -96,7 +98,7 @@ class Reporter:
     def _deliver(self, event: Event) -> None:
         for listener in self.listeners:
             try:
-                listener(event)
+                call_in_application(listener, event)
             except BaseException as error:
                 if may_block() and not isinstance(error, Exception):
                     raise  # it may be the request's own interruption

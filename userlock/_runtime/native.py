@@ -56,8 +56,15 @@ def application_hub() -> Any:
 
 
 def spawn_in(hub: Any, function: Callable[[], None]) -> None:
-    """Start a greenlet in another thread's hub."""
-    hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, function)
+    """Start a greenlet in another thread's hub, unless that hub has ended."""
+    pid = os.getpid()
+
+    def run() -> None:
+        if os.getpid() == pid:  # a forked child inherits the hub's pending work
+            function()
+
+    if (loop := hub.loop) is not None:
+        loop.run_callback_threadsafe(sys.modules["gevent"].spawn, run)
 
 
 def caller() -> object:
