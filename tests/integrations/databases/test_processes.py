@@ -37,17 +37,22 @@ def test_the_books_are_right_whatever_the_lock_does(start_tellers, framework, db
     outcomes = credit_at_once(tellers, "memory://")
     assert db.gold() == 60 + outcomes["ok"] > 60
 
+    # On SQLite, Django's atomic() sends BEGIN at once, and SQLAlchemy only before the first write.
+    begins_at_once = (db.name, framework) == ("sqlite", "django")
     for point in POINTS:
         before = db.gold()
         stop(first, url, point, lease=0.2)
         second.tell({"lock": url})
-        if point == "before the commit":  # the rival waits for the row that the first has written
+        if point == "before the commit" and begins_at_once:
+            # SQLite does not let a transaction that has read wait for another's write.
+            outcomes = [second.hear(), resume(first)]
+            assert outcomes == ["failed", "ok"]
+        elif point == "before the commit":  # the rival waits for the row that the first has written
             until(lambda: str(second.process.pid).encode() in (own_server.client.get(KEY) or b""))
             outcomes = [resume(first), second.hear()]
         else:
             outcomes = [second.hear(), resume(first)]
-            # On SQLite, Django's atomic() has used the database already, to send BEGIN.
-            is_fresh = point == "before the read" and (db.name, framework) != ("sqlite", "django")
+            is_fresh = point == "before the read" and not begins_at_once
             assert (outcomes[0], outcomes[1] == "ok") == ("ok", is_fresh)
         assert db.gold() == before + outcomes.count("ok") > before
 
