@@ -179,15 +179,16 @@ def test_no_waiters_allowed(locks):
 def test_inspect(locks):
     label = 'buy "it"\n{now} 김 \ud800'
     with Holder(locks, label=label):
+        until(lambda: locks.inspect(USER).holders[0].age > 0.02)
         waiter = Task(visit, locks)
         until_queued(locks)
-        until(lambda: locks.inspect(USER).holders[0].age > 0.02)
-        state = locks.inspect(USER)
+        # A quorum reads a waiter's age after a holder's, so one inspection can't order the two.
+        (queued,) = locks.inspect(USER).waiters
+        (holder,) = locks.inspect(USER).holders
     waiter.result()
-    (holder,), (queued,) = state.holders, state.waiters
     assert (holder.label, queued.label) == (label, "visit")
     assert holder.id != queued.id
-    assert 0 <= queued.age <= holder.age < 20
+    assert 0 <= queued.age < holder.age < 20
     for each in (holder, queued):
         assert (each.host, each.pid, each.foreign) == (socket.gethostname(), os.getpid(), False)
 
