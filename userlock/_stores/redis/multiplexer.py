@@ -9,7 +9,6 @@ failure. That one is always of a connection that was opened after it came.
 """
 
 import sys
-import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -315,46 +314,3 @@ class Multiplexer:
         self._leave(caller)
         if (session := self._session) is not None and session.stream.unwritten:
             self.disconnect()
-
-
-class Multiplexers:
-    """One multiplexer for all the application's threads, with two exceptions.
-
-    Under gevent's patch each thread has its own, since its greenlets wait in its own hub. So has
-    each of our background threads, so that a renewal never waits behind a request.
-    """
-
-    def __init__(self, server: Server, should_reconnect: Callable[[], bool]) -> None:
-        self._server, self._should_reconnect = server, should_reconnect
-        self._shared = Multiplexer(server, should_reconnect=should_reconnect)
-        self._of_thread = native.new_thread_local()  # one in here ends with its thread
-        self._all = [weakref.ref(self._shared)]
-        self._mutex = native.new_reentrant_lock()
-        self._closed = False
-
-    def for_caller(self) -> Multiplexer:
-        on_end = native.this_thread.__dict__.get("on_end")
-        if on_end is None and not ("gevent.monkey" in sys.modules and native.is_patched()):
-            return self._shared
-        own: Multiplexer | None = self._of_thread.__dict__.get("multiplexer")
-        if own is None:
-            own = Multiplexer(
-                self._server, of_greenlets=on_end is None, should_reconnect=self._should_reconnect
-            )
-            if on_end is not None:
-                on_end.append(own.close)
-            self._remember(own)
-            if self._closed:
-                own.close()
-            self._of_thread.multiplexer = own
-        return own
-
-    def close(self) -> None:
-        self._closed = True
-        for reference in self._all:
-            if multiplexer := reference():
-                multiplexer.close()
-
-    @synchronized
-    def _remember(self, multiplexer: Multiplexer) -> None:
-        self._all = [*[each for each in self._all if each()], weakref.ref(multiplexer)]

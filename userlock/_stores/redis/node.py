@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ..base import OnBreaker
 from .breaker import Breaker
 from .calls import Call
-from .multiplexer import Multiplexers
+from .multiplexers import Multiplexers
 from .server import Server
 
 
