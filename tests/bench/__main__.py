@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from tests.support.fleets import Fleet
+from tests.support.history import unpack
 
 from .chart import draw, rounded
 from .contenders import CONTENDERS
@@ -14,7 +15,7 @@ from .database import checked_commits, once
 from .growth import STUDIES
 from .latency import double_tap_at_latency, holds_at_latency
 from .overload import many_holders, many_waiters
-from .workloads import WORKLOADS, interleaved
+from .workloads import CHECKOUTS, WORKLOADS, interleaved
 
 
 def compare(server, workloads, contenders, rounds):
@@ -37,13 +38,17 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--peers", nargs="*", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])
+    parser.add_argument("--against", nargs="+", default=[], metavar="COMMIT", help="as more peers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="where to save an SVG chart")
     given = parser.parse_args()
-    chosen, contenders = [parts[name] for name in given.only], ["userlock", *given.peers]
+    chosen = [parts[name] for name in given.only]
+    contenders = ["userlock", *given.against, *given.peers]
 
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), 1) as fleet:
         (server,) = fleet.servers
+        for number, commit in enumerate(given.against):
+            CHECKOUTS[commit] = unpack(commit, Path(folder) / f"checkout-{number}")
         samples = compare(server, [w for w in chosen if w in WORKLOADS], contenders, given.rounds)
         medians = {f: {c: statistics.median(v) for c, v in by.items()} for f, by in samples.items()}
         if medians:
@@ -51,7 +56,7 @@ def main():
         for figure, by_contender in medians.items():
             ours, spread = by_contender["userlock"], samples[figure]["userlock"]
             cells = [f"**{rounded(ours)}** ({rounded(min(spread))} to {rounded(max(spread))})"]
-            peers = [by_contender[peer] for peer in given.peers]
+            peers = [by_contender[peer] for peer in contenders[1:]]
             cells += [f"{rounded(peer)} ({float(f'{ours / peer:.2g}'):g}\u00d7)" for peer in peers]
             print(f"| {figure} |", " | ".join(cells), "|", flush=True)
         if given.chart:

@@ -8,11 +8,15 @@ from contextlib import ExitStack, contextmanager
 from tests.support.actors import Program
 from tests.support.manual import ROOT
 
+CHECKOUTS = {}
+"""The folder of each contender that is an earlier commit of userlock."""
+
 
 @contextmanager
 def process(role, contender, url, *arguments, patched=False, **settings):
-    words = (role, contender, url, settings, *arguments)
-    program = Program("tests.bench.roles", *words, patched=patched, folder=ROOT)
+    words = (role, "userlock" if contender in CHECKOUTS else contender, url, settings, *arguments)
+    folder = CHECKOUTS.get(contender, ROOT)  # Python imports from there first
+    program = Program("tests.bench.roles", *words, patched=patched, folder=folder, path=ROOT)
     try:
         yield program
     finally:

@@ -8,11 +8,10 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+from tests.support.history import RELEASE, unpack
 from tests.support.manual import ROOT
 
 from .settings import HOSTS
-
-RELEASE = "8a5b4d5"
 
 
 def compile_imports():
@@ -45,7 +44,7 @@ class Workers:
                 self._start_parent(ROOT, 1),
             ]
             if self._is_mixed:
-                release = self._unpack_release()
+                release = unpack(RELEASE, self._folder / "release")
                 parents += [self._start_parent(release, 0), self._start_parent(release, 1)]
             self._parents = {host: parents[n % len(parents)] for n, host in enumerate(HOSTS)}
             self._stack.callback(self._kill_all)
@@ -95,9 +94,3 @@ class Workers:
         self._stack.enter_context(parent)
         self._stack.callback(parent.kill)
         return parent
-
-    def _unpack_release(self):
-        archive = subprocess.check_output(["git", "archive", RELEASE, "userlock"], cwd=ROOT)
-        (folder := self._folder / "release").mkdir()
-        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-        return folder

@@ -8,19 +8,14 @@ import pytest
 
 from tests.support import USER, until, until_queued
 from tests.support.actors import Holder, visit
-from tests.support.manual import ROOT
+from tests.support.history import RELEASE, unpack
 from userlock import LockTimeout
 from userlock._stores import base
-
-RELEASE = "8a5b4d5"
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.check_output(["git", "archive", RELEASE, "userlock"], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return folder
+    return unpack(RELEASE, tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture
