@@ -16,11 +16,17 @@ from .._errors import LockBusy, LockUnavailable, LockUsageError
 from .._events import Event, EventKind
 from .._mode import Mode, ask, raise_if_enforcing
 from .._options import Options
-from .._runtime import blocking
+from .._runtime.blocking import (
+    Reentered,
+    may_block,
+    refuse_asyncio_task,
+    refuse_late_eventlet_patch,
+)
 from .._runtime.clock import now
 from .._runtime.native import caller
 from .._runtime.watched_exit import WatchedExit
 from .._scope import Scope
+from .._stores.base import StoreError
 from .._user import User
 from .lease import Lease, release, release_later
 from .ownership import Holdings, holdings_of, mode_of_outer_hold, owned
@@ -29,6 +35,7 @@ T = TypeVar("T")
 
 ANONYMOUS = ""  # the key of the lease in a block without users
 LISTENERS_PATIENCE = 60.0
+_ENFORCE = Mode.ENFORCE  # Python 3.11 is slow to find a member in its class
 _STRICTEST_FIRST = (Mode.ENFORCE, Mode.OBSERVE, Mode.OFF)
 
 
@@ -73,7 +80,7 @@ class Block(Generic[T]):
             self._abandon()
             raise
 
-    def _exit(self, *_: object) -> None:
+    def _exit(self, _kind: object, _error: object, _traceback: object) -> None:
         release([*self._leases.values()])
         self._exit_watch = None
 
@@ -98,56 +105,54 @@ class Block(Generic[T]):
         self._mode = self._choose_mode(self._manager())
 
     def _take_all(self) -> None:
-        manager, owner, leases = self._manager(), caller(), self._leases
-        try:
-            if _get_running_loop() is not None:
-                blocking.refuse_asyncio_task()
-            if "eventlet" in sys.modules:
-                blocking.refuse_late_eventlet_patch()
-        except LockUsageError as error:  # a wait would block others, but only ENFORCE waits
-            self._mode = self._mode or self._choose_mode(manager)
-            raise_if_enforcing(self._mode, error)
+        manager, owner = self._manager(), caller()
+        if _get_running_loop() is not None or "eventlet" in sys.modules:
+            self._refuse_to_block_others(manager)
         mine = holdings_of(owner)
-        holdings = mine[-1].leases
+        holdings = mine[-1]
         if not self._users:
-            leases[ANONYMOUS] = Lease(manager, manager.namespace, owner, holdings, None)
-            holdings[leases[ANONYMOUS]] = None
-            if manager.reporter.listeners and not self._is_again:
-                manager.reporter.emit(Event(EventKind.ANONYMOUS, label=self._options.label))
-            return
+            self._enter_anonymously(manager, owner, holdings)
+        elif len(self._users) > 1 or holdings.leases or len(mine) > 1:
+            self._take_in_order(manager, owner, mine)
+        elif not may_block():
+            raise Reentered
+        else:  # It has one user and the caller holds nothing, so there is no order to keep.
+            (key,) = self._users
+            holdings.greatest_key = key
+            mode = self._mode or manager.mode
+            if not isinstance(mode, Mode):
+                mode = self._choose_mode(manager)
+            acquisition = self._take(key, manager, owner, holdings, mode, now())
+            if manager.reporter.listeners:
+                _start_handlers_time(manager, [acquisition])
 
+    def _take_in_order(self, manager: LockManager, owner: object, mine: list[Holdings]) -> None:
         # 1. Re-enter what the caller holds. That can't wait, and its refusal costs no round trip.
-        keys, is_nested = sorted(self._users), bool(holdings) or len(mine) > 1
+        leases, holdings = self._leases, mine[-1]
+        keys, is_nested = sorted(self._users), bool(holdings.leases) or len(mine) > 1
         greatest_before = max([each.greatest_key for each in mine]) if is_nested else ""
-        if keys[-1] > mine[-1].greatest_key:
-            mine[-1].greatest_key = keys[-1]
+        holdings.greatest_key = max(holdings.greatest_key, keys[-1])
         if is_nested:
             keys = [key for key in keys if not self._reenter(key, manager, owner, mine)]
-        if keys and not blocking.may_block():
-            raise blocking.Reentered
+        if keys and not may_block():
+            raise Reentered
 
         # 2. Take the others in the order of their keys, which everybody follows.
         taken: list[Acquisition] = []
         mode = self._mode or manager.mode
         if not isinstance(mode, Mode) or (is_nested and self._mode is None):
             mode = self._choose_mode(manager) if keys else Mode.ENFORCE
-        started, outage = now(), None
+        started = now()
         for key in keys:
             if taken:  # the wait for the next user does not count towards max_hold
                 manager.restart_max_hold(taken[-1:], inf)
-            acquisition = manager.new_acquisition(key, self._users[key], self._options, mode)
-            lease = leases[key] = Lease(manager, manager.namespace, owner, holdings, acquisition)
-            acquisition.leases.add(lease)
-            if self._database is not None:
-                lease._versions = self._database._versions_for(acquisition, manager.reporter)
-            holdings[lease] = None  # before the wait, as a hook or listener may take another lock
             is_in_order = None
             if key <= greatest_before:
                 is_in_order = partial(_is_in_order, key, manager.namespace)
-            acquirer = Acquirer(manager, acquisition, started, is_in_order)
-            (acquirer.acquire if mode is Mode.ENFORCE else acquirer.run_regardless)(outage)
-            lease._waited, outage = acquisition.waited, acquisition.outage
-            taken.append(acquisition)
+            outage = taken[-1].outage if taken else None
+            taken.append(
+                self._take(key, manager, owner, holdings, mode, started, is_in_order, outage)
+            )
 
         # 3. max_hold counts from when the last user is taken, less the time in listeners.
         if len(taken) > 1 or (taken and manager.reporter.listeners):
@@ -159,7 +164,50 @@ class Block(Generic[T]):
                 if key in keys:
                     leases[key].check()  # it may have been lost during the wait for the next
                 leases[key]._check_may_go_on()
-                holdings[leases[key]] = holdings.pop(leases[key], None)
+                holdings.leases[leases[key]] = holdings.leases.pop(leases[key], None)
+
+    def _take(
+        self,
+        key: str,
+        manager: LockManager,
+        owner: object,
+        holdings: Holdings,
+        mode: Mode,
+        started: float,
+        is_in_order: Callable[[], bool] | None = None,
+        outage: StoreError | LockUsageError | None = None,
+    ) -> Acquisition:
+        acquisition = manager.new_acquisition(key, self._users[key], self._options, mode)
+        lease = Lease(manager, manager.namespace, owner, holdings.leases, acquisition)
+        self._leases[key] = lease
+        acquisition.leases.add(lease)
+        if self._database is not None:
+            lease._versions = self._database._versions_for(acquisition, manager.reporter)
+        # This comes before the wait, as a hook or listener may take another lock.
+        holdings.leases[lease] = None
+        acquirer = Acquirer(manager, acquisition, started, is_in_order)
+        if mode is _ENFORCE:
+            acquirer.acquire(outage)
+        else:
+            acquirer.run_regardless(outage)
+        lease._waited = acquisition.waited
+        return acquisition
+
+    def _refuse_to_block_others(self, manager: LockManager) -> None:
+        try:
+            if _get_running_loop() is not None:
+                refuse_asyncio_task()
+            refuse_late_eventlet_patch()
+        except LockUsageError as error:  # a wait would block others, but only ENFORCE waits
+            self._mode = self._mode or self._choose_mode(manager)
+            raise_if_enforcing(self._mode, error)
+
+    def _enter_anonymously(self, manager: LockManager, owner: object, holdings: Holdings) -> None:
+        lease = Lease(manager, manager.namespace, owner, holdings.leases, None)
+        self._leases[ANONYMOUS] = lease
+        holdings.leases[lease] = None
+        if manager.reporter.listeners and not self._is_again:
+            manager.reporter.emit(Event(EventKind.ANONYMOUS, label=self._options.label))
 
     def _choose_mode(self, manager: LockManager) -> Mode:
         """A nested hold keeps the outer one's, so that a switch never splits a request."""

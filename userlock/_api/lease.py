@@ -132,6 +132,11 @@ def release(leases: Sequence[Lease]) -> None:
     try:
         if not may_block():
             raise Reentered
+        if len(leases) == 1:
+            (lease,) = leases
+            if acquisition := lease._close():
+                lease._manager.releaser.release([acquisition])
+            return
         by_manager: dict[LockManager, list[Acquisition]] = {}
         for lease in leases:
             if acquisition := lease._close():

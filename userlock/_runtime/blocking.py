@@ -25,10 +25,12 @@ class Reentered(LockUsageError):
 
 def may_block() -> bool:
     """False where only a finalizer can be calling: in gevent's hub, or on a thread of ours."""
-    hub = native.current_hub() if "gevent" in sys.modules else None
-    if hub is not None and hub is native.current_greenlet():
+    if "on_end" in native.this_thread.__dict__:
         return False
-    return "on_end" not in native.this_thread.__dict__
+    if "greenlet" not in sys.modules:
+        return True
+    greenlet = sys.modules["greenlet"].getcurrent()
+    return greenlet.parent is None or greenlet is not native.current_hub()
 
 
 def refuse_asyncio_task() -> None:
