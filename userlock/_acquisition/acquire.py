@@ -24,7 +24,7 @@ from .acquisition import RENEWALS_PER_LEASE, Acquisition
 from .manager import LockManager
 from .refusals import busy_error, in_the_way
 from .retrying import Blocked, retry
-from .states import State, Step
+from .states import OVER, Step
 
 
 class Acquirer(Waiter):
@@ -108,14 +108,14 @@ class Acquirer(Waiter):
         queue = tried_at < self._deadline and self._is_in_order is None
         answer = self._last = known_answer or self._ask(queue)
         age = now() - acquisition.asked_at
-        if is_aged := isinstance(answer, Granted) and age >= answer.seconds / RENEWALS_PER_LEASE:
+        if is_aged := type(answer) is Granted and age >= answer.seconds / RENEWALS_PER_LEASE:
             # The grant aged on its way here, in a stalled hub perhaps. Asking again renews it.
             answer = self._last = self._ask(queue)
             age = now() - acquisition.asked_at
         self._raise_if_stopped()
 
         # 3. No answer: the policy decides between refusing, trying again and failing open.
-        if isinstance(answer, Failed):
+        if type(answer) is Failed:
             if not self._should_fail_open(answer):
                 self._stop_failing_open()
                 is_queued = base.needs_release(acquisition.answer)
@@ -129,7 +129,7 @@ class Acquirer(Waiter):
             self._stop_failing_open()
 
         # 4. The user is busy.
-        if isinstance(answer, Busy):
+        if type(answer) is Busy:
             if answer.queue_full:
                 raise self._refusal(QueueFull, answer.holders)
             self._note_blocked(answer.holders)
@@ -153,12 +153,12 @@ class Acquirer(Waiter):
         acquisition.asked_at = now()
         # A woken waiter claims its reservation. A late copy of an unanswered acquire could have
         # changed its place since the last answer, so in that case it asks like anyone else.
-        if isinstance(last, Busy) and (offer := self.take_offer()) and not was_in_doubt:
+        if type(last) is Busy and (offer := self.take_offer()) and not was_in_doubt:
             answer = store.claim(request, last, offer)
         if answer is None:
             acquisition.in_doubt = True  # in case the caller is killed before it has the answer
             answer = store.acquire(request, queue, acquisition.answer)
-        if not isinstance(answer, Failed):
+        if type(answer) is not Failed:
             acquisition.answer = answer
         acquisition.server = answer.server
         acquisition.in_doubt = was_in_doubt or answer.in_doubt
@@ -231,7 +231,7 @@ class Acquirer(Waiter):
             message = "the process forked during this wait, which stays the parent's"
         elif self._manager.closed:
             message = "this UserLock was closed during the wait"
-        elif acquisition.state is State.CANCELLED:
+        elif acquisition.state in OVER:
             message = "another thread ended this request during its wait"
         else:
             return

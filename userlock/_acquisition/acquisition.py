@@ -16,7 +16,7 @@ from .._runtime.mutex import synchronized
 from .._runtime.process import Process
 from .._stores.base import Busy, Claim, Granted, Release, Request, StoreError, margin, needs_release
 from .._user import User
-from .states import RUNNING, TRANSITIONS, State, Step
+from .states import END, ENTER, FINISH, RELEASING, RUNNING, TRANSITIONS, WAITING, State, Step
 
 E = TypeVar("E", bound=UserLockError)
 
@@ -74,7 +74,7 @@ class Acquisition:
 
         # Any thread may change these, through the synchronized methods.
         self._mutex = native.new_reentrant_lock()
-        self.state = State.WAITING
+        self.state = WAITING
         self.leases: set[object] = set()  # of the blocks that are inside it
         self.valid_until = inf  # the store keeps the grant at least so long
         self.max_hold_at = inf
@@ -114,7 +114,7 @@ class Acquisition:
 
     def finish(self) -> None:
         """It needs no mutex, as no other step leads out of RELEASING."""
-        self.state = TRANSITIONS.get((self.state, Step.FINISH), self.state)
+        self.state = TRANSITIONS.get((self.state, FINISH), self.state)
 
     @synchronized
     def enter(self, started: float) -> bool:
@@ -126,7 +126,7 @@ class Acquisition:
         if isinstance(self.answer, Granted):
             self._claim = self.answer.claim
             self._count_on(self.asked_at, self.answer.seconds)
-        if has_entered := self._step(Step.ENTER):
+        if has_entered := self._step(ENTER):
             self.entered_at, self.waited = entered_at, entered_at - started
         return has_entered
 
@@ -198,9 +198,9 @@ class Acquisition:
             self._check_clock()
         was_inside = lease in self.leases
         self.leases.discard(lease)
-        if not self.leases and self._step(Step.END):
+        if not self.leases and self._step(END):
             self.ended_at = moment
-        return was_inside and self.state is State.RELEASING
+        return was_inside and self.state is RELEASING
 
     def lost_error(self) -> LockLost:
         reason = (self.loss() or Loss.TAKEN).value

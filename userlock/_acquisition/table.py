@@ -37,6 +37,7 @@ class LockTable:
         others.pop(acquisition, None)
         if not others:
             del self._locks[acquisition.name]
+            return
         for other, is_in in others.items():
             if not is_in:
                 wake(other.request.token)

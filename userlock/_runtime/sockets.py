@@ -3,27 +3,30 @@
 import select
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 
 from . import native
 
-
-class _NothingCame(Exception):
-    """Ours alone, so that a caller's own `gevent.Timeout` is never taken for it."""
+_READ = 1  # the event, in gevent's loop
 
 
-def wait_for_input(descriptor: int, *, of_greenlets: bool) -> Callable[[float], object]:
-    """A function that returns when there is something to read, or after so many seconds."""
+def wait_for_input(descriptor: int, *, of_greenlets: bool) -> Callable[[int], object]:
+    """A function that returns when there is something to read, or after so many milliseconds."""
     if of_greenlets:
-        wait_read = sys.modules["gevent.socket"].wait_read
+        gevent_hub = sys.modules["gevent.hub"]
 
-        def wait_in_hub(seconds: float) -> None:
-            with suppress(_NothingCame):
-                wait_read(descriptor, seconds, _NothingCame)
+        def wait_in_hub(milliseconds: int) -> None:
+            """gevent's `wait_read` does the same with a `Timeout`, which is slower."""
+            hub = gevent_hub.get_hub()
+            sleeper, loop = gevent_hub.Waiter(hub), hub.loop
+            with loop.io(descriptor, _READ) as readable, loop.timer(milliseconds / 1000) as timer:
+                readable.start(sleeper.switch, None)
+                timer.start(sleeper.switch, None, update=True)
+                sleeper.get()
 
         return wait_in_hub
     if native.is_patched_by_eventlet():  # which takes poll() away
-        return lambda seconds: select.select([descriptor], [], [], seconds)
+        return lambda milliseconds: select.select([descriptor], [], [], milliseconds / 1000)
     poller = native.unpatched(select, "poll")()
     poller.register(descriptor, native.unpatched(select, "POLLIN"))
-    return lambda seconds: poller.poll(seconds * 1000)
+    wait: Callable[[int], object] = poller.poll
+    return wait

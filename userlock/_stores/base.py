@@ -2,7 +2,8 @@
 
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias, final
 
 from .._contender import Contender, Inspection
 from .._errors import LockUsageError
@@ -33,16 +34,23 @@ class Unconfirmed(StoreDown):
     """The primary granted the lock, but its replicas did not confirm that."""
 
 
-class Request(NamedTuple):
+# Every hold makes a Request, a Granted and a Release. A named tuple or a frozen dataclass would be
+# slower to make and to read, so it is mypy that keeps these three from being changed.
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Request:
     """What one acquisition asks for. It is the same in every command, up to the release."""
 
-    key: str
-    token: str  # chosen before anything is sent, so that a resent command finds its earlier write
-    scope: Scope
-    label: str
-    lease: float
-    max_waiters: int
-    pid: int
+    key: Final[str]
+    token: Final[str]  # chosen before anything is sent, so that a resent command finds its write
+    scope: Final[Scope]
+    label: Final[str]
+    lease: Final[float]
+    max_waiters: Final[int]
+    pid: Final[int]
+    packed: bytes = field(default=b"", init=False, repr=False, compare=False)
+    """A cache of how the fields above are sent to Redis."""
 
     def describe(self, age: float, time_left: float | None = None) -> Contender:
         about = (self.token, self.label, hostname.get(), self.pid)
@@ -74,15 +82,18 @@ class Claim(Protocol):
 # may have run or may yet. `server` tells apart the servers that can fail independently.
 
 
-class Granted(NamedTuple):
-    fence: int  # 0 if the store has none
-    seconds: float  # that may be counted on, from before the store was asked
-    server: str = ""
-    in_doubt: bool = False
-    ticket: int = 0
-    claim: Claim | None = None  # until that is confirmed, `seconds` are the reservation's
+@final
+@dataclass(slots=True)
+class Granted:
+    fence: Final[int]  # 0 if the store has none
+    seconds: Final[float]  # that may be counted on, from before the store was asked
+    server: Final[str] = ""
+    in_doubt: Final[bool] = False
+    ticket: Final[int] = 0
+    claim: Final[Claim | None] = None  # until that is confirmed, `seconds` are the reservation's
 
 
+@final
 class Busy(NamedTuple):
     is_queued: bool  # the store keeps something of this request, until it is released
     recheck: float  # ask again within this many seconds, woken or not
@@ -96,6 +107,7 @@ class Busy(NamedTuple):
     place: Place | None = None
 
 
+@final
 class Failed(NamedTuple):
     error: StoreError | LockUsageError  # the latter when the set-up is at fault
     server: str = ""
@@ -112,10 +124,11 @@ class Renewal(NamedTuple):
     seconds: float
 
 
-class Release(NamedTuple):
-    request: Request
-    fence: int = 0
-    in_doubt: bool = False  # an acquire may still arrive, so a tombstone must stop it
+@dataclass(slots=True, unsafe_hash=True)
+class Release:
+    request: Final[Request]
+    fence: Final[int] = 0
+    in_doubt: Final[bool] = False  # an acquire may still arrive, so a tombstone must stop it
 
 
 OnBreaker = Callable[[str, BaseException | None], None]

@@ -76,7 +76,8 @@ class MemoryStore:
     @not_reentrant
     def release(self, releases: Sequence[Release]) -> list[bool | None]:
         now, found = self._clock(), list[bool | None]()
-        for request, fence, _ in releases:
+        for release in releases:
+            request, fence = release.request, release.fence
             found.append(self._grant(request, fence, now) is not None)
             self._leave(request, now)
         return found

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -102,7 +103,7 @@ class Voter:
 
         def make() -> AcquireCall | None:
             is_needed = not ballot.is_granted and not ballot.is_withdrawn
-            request = ballot.request._replace(lease=seconds)
+            request = replace(ballot.request, lease=seconds)
             return AcquireCall(request, False, None) if is_needed else None
 
         if not self._breaker.refusal():

@@ -170,17 +170,15 @@ class ReleaseCall(Call):
     start = opening(script, words)
 
     def __init__(self, release: Release) -> None:
-        request, fence, in_doubt = self._release = release
-        self.key = request.key
-        self.arguments = (
-            keys_and_entry(request) + number(fence) + (number(TOMBSTONE_MS) if in_doubt else _ZERO)
-        )
+        self._release, self.key = release, release.request.key
+        tombstone = number(TOMBSTONE_MS) if release.in_doubt else _ZERO
+        self.arguments = keys_and_entry(release.request) + number(release.fence) + tombstone
 
     def narrow_to_one_key(self) -> bool:
-        request, fence, in_doubt = self._release
-        if self.has_one_key() or in_doubt or not fence:
+        release = self._release
+        if self.has_one_key() or release.in_doubt or not release.fence:
             return False
-        self._set([self.key], entry_of(request), fence, 0)
+        self._set([self.key], entry_of(release.request), release.fence, 0)
         return True
 
     def result(self) -> bool | None:

@@ -29,10 +29,10 @@ from .session import Session
 
 ATTEMPTS = 2
 # The leader waits no longer at a time, as a fork or `read_arrived` can take its reply away.
-LONGEST_WAIT = 0.05
+LONGEST_WAIT_MS = 50
 # The leader may be in a signal handler that waits for the other threads to end.
 READ_FOR_ITSELF_AFTER = 0.25
-WAIT_TO_WRITE = 0.002  # while the system takes no more
+WAIT_TO_WRITE_MS = 2  # while the system takes no more
 MOST_FOR_ONE_WRITE = 32  # callers; Redis then works on these while the next prepare theirs
 
 
@@ -41,13 +41,14 @@ class _Interrupted(RedisError):
 
 
 class _Caller:
-    failures = 0
-    session: Session | None = None  # the last one that was given its calls
-    parker: Parker | None = None  # None unless it has to wait
+    __slots__ = ("calls", "failures", "parker", "session", "unfinished")
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
         self.unfinished = len(calls)  # once this is 0, its calls are its own again
+        self.failures = 0
+        self.session: Session | None = None  # the last one that was given its calls
+        self.parker: Parker | None = None  # None unless it has to wait
 
     def dismiss(self) -> None:
         self.unfinished = 0
@@ -92,11 +93,14 @@ class Multiplexer:
             inside.add(me)
             callers[caller] = None
             # The usual case, a caller that is alone, takes the same steps in fewer calls.
-            is_alone = len(callers) == 1 == len(calls) and self._process.pid == getpid()
-            if is_alone and (session := self._write_alone(caller)):
-                session.stream.wait(LONGEST_WAIT)
+            if (
+                len(callers) == 1 == len(calls)
+                and self._process.pid == getpid()
+                and (session := self._write_alone(caller))
+            ):
+                session.stream.wait(LONGEST_WAIT_MS)
                 if self._process.pid == getpid():
-                    self._step(True, None)
+                    self._read_alone(caller)
             else:
                 self._arrivals.append(caller)
                 self._write_soon()
@@ -115,7 +119,7 @@ class Multiplexer:
 
     def post(self, call: Call) -> bool:
         """Send a call now if the connection is open, and leave its reply to whoever reads next."""
-        return self._as_outsider(lambda: self._step(False, call))
+        return self._as_outsider(lambda: self._post(call))
 
     def read_arrived(self) -> None:
         """It neither blocks nor switches greenlets, so any thread may call it, under a mutex."""
@@ -174,6 +178,19 @@ class Multiplexer:
         session.is_in_use = False
         return session if has_written else None
 
+    @synchronized
+    def _read_alone(self, caller: _Caller) -> None:
+        if (session := self._session) and not (session.is_in_use or session.failure):
+            session.is_in_use = True
+            try:
+                if session.read_if_only(caller.calls[0]):
+                    caller.unfinished = 0
+            except RedisError as error:
+                session.failure = error
+            session.is_in_use = False
+        if caller.unfinished or self._arrivals:
+            self._step(True)
+
     def _write_soon(self) -> None:
         """Callers that come at the same moment share a write, as each write wakes the server."""
         if self._hub is not None and len(self._callers) > 1:
@@ -189,7 +206,7 @@ class Multiplexer:
     def _write(self) -> None:
         while self._process.pid == getpid():
             self._will_write = True
-            has_worked = self._step(False, None)
+            has_worked = self._step(False)
             self._will_write = False
             # Whoever came before that last line has left its write to this caller.
             if not (has_worked and self._arrivals):
@@ -200,10 +217,10 @@ class Multiplexer:
         if (session := self._session) is None:
             self._connect()
         elif session.failure is None:
-            session.stream.wait(WAIT_TO_WRITE if session.stream.unwritten else LONGEST_WAIT)
+            session.stream.wait(WAIT_TO_WRITE_MS if session.stream.unwritten else LONGEST_WAIT_MS)
             self.connection.refuse_if_inherited()
             self._will_write = False  # in case an interrupt in the hub has left it set
-            self._step(True, None)
+            self._step(True)
         else:
             self._give_up_connection(session.failure)
 
@@ -220,7 +237,7 @@ class Multiplexer:
             self._write()
 
     @synchronized
-    def _step(self, may_read: bool, unattended: Call | None) -> bool:
+    def _step(self, may_read: bool) -> bool:
         """Hand out the replies that have come, and send what is due. False without a session."""
         if (session := self._session) is None or session.failure is not None:
             return False
@@ -240,13 +257,21 @@ class Multiplexer:
                 caller = self._arrivals.popleft()
                 if caller.unfinished and caller.session is not session:
                     self._admit(caller, session)
-            has_added = unattended is None or session.add_unattended(unattended)
             if (session.commands or session.stream.unwritten) and session.failure is None:
                 session.write()
         except RedisError as error:
             session.failure = error
         session.is_in_use = False
-        return session.failure is None and has_added
+        return session.failure is None
+
+    @synchronized
+    def _post(self, call: Call) -> bool:
+        if (session := self._session) is None or session.is_in_use or session.failure:
+            return False
+        session.is_in_use = True
+        has_added = session.add_unattended(call)
+        session.is_in_use = False
+        return self._step(False) and has_added
 
     def _admit(self, caller: _Caller, session: Session) -> None:
         calls = caller.calls
@@ -261,7 +286,7 @@ class Multiplexer:
 
     @skipped_if_stuck
     def _read(self) -> bool:
-        return self._step(True, None)
+        return self._step(True)
 
     def _as_outsider(self, step: Callable[[], bool]) -> bool:
         me = self._whoami()

@@ -27,10 +27,12 @@ class Multiplexers:
 
     def for_caller(self) -> Multiplexer:
         on_end = native.this_thread.__dict__.get("on_end")
-        if on_end is None and not ("gevent.monkey" in sys.modules and native.is_patched()):
+        if on_end is None and "gevent.monkey" not in sys.modules:
             return self._shared
         own: Multiplexer | None = self._of_thread.__dict__.get("multiplexer")
         if own is None:
+            if on_end is None and not native.is_patched():
+                return self._shared
             own = Multiplexer(
                 self._server, of_greenlets=on_end is None, should_reconnect=self._should_reconnect
             )

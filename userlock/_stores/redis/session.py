@@ -115,6 +115,23 @@ class Session:
             self._ask_for_replicas()
         return ended
 
+    def read_if_only(self, call: Call) -> bool:
+        """`read`, for a call that is the only one in flight and has been answered with a number.
+
+        In any other case it returns False, and `read` must follow.
+        """
+        awaited = self._awaited
+        if len(awaited) != 1 or awaited[0] is not call or self._held_back or self._server.replicas:
+            return False
+        if (number := self.stream.read_number()) is None:
+            return False
+        awaited.pop()
+        del self._in_flight[call.key]
+        call.unanswered -= 1
+        call.reply, call.server, call.done, call.caller = number, self._server, True, None
+        self._silent_since = 0.0
+        return True
+
     def _is_crowded(self, key: str) -> bool:
         return (
             key in self._held_back  # so that the requests of one process keep their order

@@ -39,7 +39,7 @@ class RedisStore:
         if not call.done:
             self._servers.exchange([call])
         answer = call.result()
-        if isinstance(answer, Busy) and answer.is_queued:
+        if type(answer) is Busy and answer.is_queued:
             self._subscriber.expect(call.server)
             return self._keep_alives.keep(request, answer)
         if kept and isinstance(answer, Failed):
@@ -68,6 +68,8 @@ class RedisStore:
             return [*map(ReleaseCall.result, calls)]
         call = ReleaseCall(releases[0])
         self._servers.exchange([call])
+        if call.reply == 1:  # it was there, and nobody in this process is next
+            return [True]
         found = call.result()
         if type(call.reply) is list:
             time.sleep(0)  # the next holder is in this process, so let it run first

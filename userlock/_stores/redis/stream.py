@@ -4,7 +4,6 @@ redis-py can only block, and then a second caller could not write while the firs
 allows one thread at a time in a connection.
 """
 
-import re
 import socket
 import ssl
 import time
@@ -16,16 +15,17 @@ from redis import exceptions
 from ..._runtime.sockets import wait_for_input
 from .wire import parse
 
-_CHUNK = 65536
-_ONE_NUMBER = re.compile(rb":(\d+)\r\n").fullmatch
+_FIRST_READ = 448  # bytes; few enough for Python's allocator of small objects
+_FURTHER_READS = 65536
+_COLON, _RETURN = b":\r"
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Stream(Protocol):
     """For one caller at a time, except that another may `wait`. Failures are `RedisError`s."""
 
-    wait: Callable[[float], object]
-    """Return when there may be something to read, or after so many seconds."""
+    wait: Callable[[int], object]
+    """Return when there may be something to read, or after so many milliseconds."""
     unwritten: bytes
 
     def write(self, commands: bytes) -> None:
@@ -33,6 +33,9 @@ class Stream(Protocol):
 
     def read(self) -> list[Any] | None:
         """The replies that are complete, with errors as values. None if not a byte has come."""
+
+    def read_number(self) -> int | None:
+        """The next reply, if it is a number and all that has come. Else it is left to `read`."""
 
 
 def stream_of(client: Any, *, of_greenlets: bool) -> Stream:
@@ -46,8 +49,9 @@ class _SocketStream:
     def __init__(self, opened: socket.socket, *, of_greenlets: bool) -> None:
         opened.setblocking(False)
         self._is_tls = hasattr(opened, "cipher")
-        self._socket, self._buffer = opened, memoryview(bytearray(_CHUNK))
+        self._socket = opened
         self._unparsed = self.unwritten = b""
+        self._left_to_read = b""  # by read_number
         self.wait = wait_for_input(opened.fileno(), of_greenlets=of_greenlets)
 
     def write(self, commands: bytes) -> None:
@@ -63,10 +67,11 @@ class _SocketStream:
     def read(self) -> list[Any] | None:
         data = b""
         try:
-            while size := self._socket.recv_into(self._buffer):
-                data += self._buffer[:size]
-                if size < _CHUNK and not self._is_tls:  # which gives one record at a time
-                    break
+            data, self._left_to_read = self._left_to_read or self._socket.recv(_FIRST_READ), b""
+            has_more = len(data) == _FIRST_READ or self._is_tls  # which gives one record at a time
+            while has_more and (more := self._socket.recv(_FURTHER_READS)):
+                data += more
+                has_more = len(more) == _FURTHER_READS or self._is_tls
         except _WOULD_BLOCK:
             if not data:
                 return None
@@ -76,10 +81,22 @@ class _SocketStream:
                 raise broken from error
         if not data:
             raise exceptions.ConnectionError("Connection closed by server.")
-        if not self._unparsed and (number := _ONE_NUMBER(data)):  # as nearly every reply is
-            return [int(number[1])]
         replies, self._unparsed = parse(self._unparsed + data)
         return replies
+
+    def read_number(self) -> int | None:
+        if self._unparsed or self._left_to_read:
+            return None
+        try:
+            data = self._socket.recv(_FIRST_READ)
+        except _WOULD_BLOCK:
+            return None
+        except OSError as error:
+            raise _broken(error) from error
+        if (digits := data[1:-2]).isdigit() and data[0] == _COLON and data[-2] == _RETURN:
+            return int(digits)
+        self._left_to_read = data
+        return None
 
 
 class _InProcessStream:
@@ -89,7 +106,7 @@ class _InProcessStream:
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self.wait: Callable[[float], object] = lambda _: time.sleep(0.001)
+        self.wait: Callable[[int], object] = lambda _: time.sleep(0.001)
 
     def write(self, commands: bytes) -> None:
         self._client.send_packed_command([commands])
@@ -99,6 +116,9 @@ class _InProcessStream:
             return [self._client.read_response()] if self._client.can_read(0) else None
         except exceptions.ResponseError as error:
             return [error]
+
+    def read_number(self) -> int | None:
+        return None
 
 
 def _broken(error: OSError) -> Exception:

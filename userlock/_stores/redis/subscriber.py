@@ -12,7 +12,7 @@ from .server import Server
 from .stream import Stream, stream_of
 from .wire import pack
 
-READ_SLICE = 0.05  # how soon the thread notices close()
+READ_SLICE_MS = 50  # how soon the thread notices close()
 RECONNECT_PAUSE = 0.5
 HEARTBEAT = 2.0
 
@@ -52,7 +52,7 @@ class Subscriber:
     def close(self) -> None:
         self._closed = True
         timeout = self._answering.timeout if self._answering else 0
-        self._worker.stop(patience=2 * timeout + READ_SLICE)
+        self._worker.stop(patience=2 * timeout + READ_SLICE_MS / 1000)
 
     def _listen(self) -> float | None:
         started = now()
@@ -80,7 +80,7 @@ class Subscriber:
 
     def _read(self, stream: Stream) -> None:
         is_overdue = self._confirm_by is not None and now() > self._confirm_by
-        stream.wait(READ_SLICE)
+        stream.wait(READ_SLICE_MS)
         if (replies := stream.read()) is None and is_overdue:
             raise RedisError("the subscription was not confirmed")
         for reply in replies or ():

@@ -32,18 +32,19 @@ def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     return b"*%d\r\n%b" % (words + 2, call)
 
 
-@lru_cache(maxsize=8)  # for the release that follows; more would only crowd the CPU's cache
 def keys_and_entry(request: Request) -> bytes:
-    """`pack(5, *keys_of(key, token), entry)` in one step."""
-    key, token = request.key, request.token
-    about = describe(request.scope, request.label, request.pid)
-    size = len(key) if key.isascii() else len(key.encode())  # the rest is ASCII
-    helper = f"${size + 8}\r\n{{{key}}}:"
-    return (
-        f"$1\r\n5\r\n${size}\r\n{key}\r\n{helper}queue\r\n{helper}alive\r\n{helper}fence\r\n"
-        f"${size + 8 + len(token)}\r\n{{{key}}}:gone:{token}\r\n"
-        f"${len(token) + 1 + len(about)}\r\n{token} {about}\r\n"
-    ).encode()
+    """`pack(5, *keys_of(key, token), entry)` in one step, and only once for a request."""
+    if not request.packed:
+        key, token = request.key, request.token
+        about = describe(request.scope, request.label, request.pid)
+        size = len(key) if key.isascii() else len(key.encode())  # the rest is ASCII
+        helper = f"${size + 8}\r\n{{{key}}}:"
+        request.packed = (
+            f"$1\r\n5\r\n${size}\r\n{key}\r\n{helper}queue\r\n{helper}alive\r\n{helper}fence\r\n"
+            f"${size + 8 + len(token)}\r\n{{{key}}}:gone:{token}\r\n"
+            f"${len(token) + 1 + len(about)}\r\n{token} {about}\r\n"
+        ).encode()
+    return request.packed
 
 
 def entry_of(request: Request) -> str:

@@ -6,8 +6,12 @@ local fence = ARGV[2]
 local tombstone_ms = ARGV[3]  -- 0: no acquire of this token can still arrive
 
 local value = redis.pcall('GET', key)
-local is_alone = type(value) == 'string'
-  and string.match(value, '^userlock/1\nheld %d+ %d+ (.*)') == fence .. ' ' .. entry .. '\n'
+local is_alone, NEWLINE = false, 10
+if type(value) == 'string' then  -- It is compared in place, as Lua hashes each string that it makes.
+  local its_fence, at = string.match(value, '^userlock/1\nheld %d+ %d+ (%d+) ()')
+  is_alone = its_fence == fence and at + #entry == #value and string.byte(value, -1) == NEWLINE
+    and string.find(value, entry, at, true) == at
+end
 -- Nearly always, it is the only holder and nobody waits.
 if is_alone and queue and tombstone_ms == '0' and redis.call('EXISTS', queue) == 0 then
   return redis.call('DEL', key)
