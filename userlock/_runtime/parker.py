@@ -5,7 +5,6 @@ again at what it waits for.
 """
 
 import sys
-from contextlib import suppress
 from math import inf
 from typing import Any, Protocol
 
@@ -32,8 +31,10 @@ class ThreadParker:
         self._blocked.acquire()
 
     def unpark(self) -> None:
-        with suppress(RuntimeError):  # unparked already
+        try:  # noqa: SIM105  (suppress() would delay each hand-over)
             self._blocked.release()
+        except RuntimeError:  # unparked already
+            pass
 
     def park(self, seconds: float | None = None) -> None:
         left = inf if seconds is None else seconds

@@ -1,7 +1,6 @@
 """The names and entries of stored format 1. `lua/common.lua` has the rest of it."""
 
 import json
-import re
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -13,8 +12,6 @@ from ..base import Offer, hostname
 from ..waiters import wake
 
 FOREIGN = Contender(id="foreign", label="foreign", host=None, pid=None, age=None, foreign=True)
-
-_WAKE_UP = re.compile(rb"([\w-]+) (\d+) (\d+)")
 
 
 def keys_of(key: str, token: str) -> tuple[str, ...]:
@@ -57,5 +54,6 @@ def contender_from(entry: bytes, age_ms: int, left_ms: int | None = None) -> Con
 
 def deliver_wake_up(message: bytes) -> None:
     """Wake the request for which the lock has been reserved, if it still waits."""
-    if fields := _WAKE_UP.match(message):
-        wake(fields[1].decode(), Offer(int(fields[2]), int(fields[3])))
+    fields = message.split()
+    if len(fields) >= 3 and fields[1].isdigit() and fields[2].isdigit():
+        wake(fields[0].decode(errors="replace"), Offer(int(fields[1]), int(fields[2])))

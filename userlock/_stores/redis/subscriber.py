@@ -72,17 +72,22 @@ class Subscriber:
                 self._next_subscribe = self._confirm_by + HEARTBEAT
             if not self._is_primary(connection.server):
                 raise RedisError("this server has been replaced")
-            self._read(stream)
+            if self._read(stream):
+                self._read(
+                    stream
+                )  # its wait gives up the GIL at once, to the waiter that was woken
         except RedisError:
             self._disconnect()
             self._next_subscribe = now() + RECONNECT_PAUSE
         return started
 
-    def _read(self, stream: Stream) -> None:
+    def _read(self, stream: Stream) -> bool:
+        """Whether a wake-up has come."""
         is_overdue = self._confirm_by is not None and now() > self._confirm_by
         stream.wait(READ_SLICE_MS)
         if (replies := stream.read()) is None and is_overdue:
             raise RedisError("the subscription was not confirmed")
+        has_woken = False
         for reply in replies or ():
             if isinstance(reply, RedisError):
                 raise reply
@@ -92,6 +97,8 @@ class Subscriber:
                 self._set_subscribed(True)
             else:
                 deliver_wake_up(message)
+                has_woken = True
+        return has_woken
 
     def _disconnect(self) -> None:
         connection, self._connection, self._stream = self._connection, None, None
