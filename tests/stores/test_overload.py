@@ -7,6 +7,7 @@ from tests.support.actors import Holder, Task, visit
 from tests.support.outages import OPEN
 from tests.support.places import places_of, until_asleep
 from userlock import LockUnavailable
+from userlock._scope import Scope
 from userlock._stores import base
 
 
@@ -101,3 +102,18 @@ def test_the_subscription_lasts_for_as_long_as_anyone_sleeps(server, connect, mo
         until(server.listeners)
         throughout(2, server.listeners)
     assert waiter.result().fence
+
+
+def test_a_sleeping_waiter_enters_when_the_dead_one_in_its_way_expires(
+    server, connect, monkeypatch
+):
+    locks = connect(server.url, lease=600, wait=60)
+    with Holder(locks, resources=["bag"]):
+        dead = base.Request(KEY, "dead-01", Scope(), "dead", 600, 64, 7)
+        assert locks._manager().store.acquire(dead, True, None).is_queued
+        # No keep-alive comes by to notice, and neither does the end of the subscription.
+        monkeypatch.setattr(base, "PLACE_TTL", 600)
+        monkeypatch.setattr("userlock._stores.redis.subscriber.LINGER", 600)
+        waiter = Task(visit, locks, resources=["mail"])
+        until_queued(locks, 2)
+        assert waiter.result().fence

@@ -5,10 +5,10 @@ local lease_ms = ARGV[2]
 local place_ms = ARGV[3]     -- 0: don't stay in the queue
 local max_waiters = ARGV[4]
 local ticket = ARGV[5]       -- 0: it has not queued before
--- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until a holder expires, the
--- time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all are of the caller's
--- client). To say who was in the way, a caller that joins or leaves the queue also gets the
--- holders. If they are more than 16, it gets one of each scope.
+-- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until one that may be in
+-- its way expires, the time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all
+-- are of the caller's client). To say who was in the way, a caller that joins or leaves the queue
+-- also gets the holders. If they are more than 16, it gets one of each scope.
 
 --[[ clock.lua ]]
 
@@ -101,6 +101,10 @@ local client, where, first_expiry = string.match(entry, '^[^-]+%-'), 'here', now
 for _, holder in ipairs(holders) do
   if string.sub(holder.entry, 1, #client) ~= client then where = 'elsewhere' end
   first_expiry = math.min(first_expiry, holder.expires)
+end
+-- A waiter that is in the way may be dead, and nobody announces the end of its place either.
+if outcome == 'queued' and holders[1].scope ~= 'x' then
+  first_expiry = math.min(first_expiry, redis.call('ZRANGE', alive, '0', '0', 'WITHSCORES')[2] + 0)
 end
 local reply = {outcome, digits(ticket), where, first_expiry - now + 1, now_us}
 if outcome ~= 'queued' or ARGV[5] == '0' then
