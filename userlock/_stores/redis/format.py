@@ -1,4 +1,4 @@
-"""The names and entries of stored format 1. `lua/common.lua` has the rest of it."""
+"""The names and entries of stored format 1. `lua/holders.lua` has the rest of it."""
 
 import json
 from contextlib import suppress

@@ -42,7 +42,8 @@ elseif place_ms ~= '0' then
   end
 end
 
---[[ common.lua ]]
+--[[ holders.lua ]]
+--[[ queue.lua ]]
 
 lease_ms, place_ms, ticket = tonumber(lease_ms), tonumber(place_ms), tonumber(ticket)
 

@@ -3,7 +3,8 @@ local key, queue, alive, last_fence = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local token = ARGV[1]
 
 --[[ clock.lua ]]
---[[ common.lua ]]
+--[[ holders.lua ]]
+--[[ queue.lua ]]
 
 local holders = read_holders() or {}
 for index, holder in ipairs(holders) do

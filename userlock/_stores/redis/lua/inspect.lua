@@ -3,7 +3,7 @@
 local key, queue, alive = KEYS[1], KEYS[2], KEYS[3]
 
 --[[ clock.lua ]]
---[[ common.lua ]]
+--[[ holders.lua ]]
 
 local holders, waiting = read_holders(), {}
 local places = redis.call('ZRANGE', queue, 0, -1, 'WITHSCORES')

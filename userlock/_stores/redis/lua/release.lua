@@ -18,7 +18,8 @@ if is_alone and queue and tombstone_ms == '0' and redis.call('EXISTS', queue) ==
 end
 
 --[[ clock.lua ]]
---[[ common.lua ]]
+--[[ holders.lua ]]
+--[[ queue.lua ]]
 
 local holders, mine, found = {}, true, 1
 if not is_alone then

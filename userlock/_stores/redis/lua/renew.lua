@@ -5,7 +5,7 @@ local fence = ARGV[2]
 local lease_ms = tonumber(ARGV[3])
 
 --[[ clock.lua ]]
---[[ common.lua ]]
+--[[ holders.lua ]]
 
 local holders = read_holders()
 local mine = find_holder(holders, entry)
