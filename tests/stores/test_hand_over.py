@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -171,6 +172,8 @@ def test_the_short_ways_to_pack_agree_with_the_plain_one(key, label, count):
     request = base.Request(key, "aa-01", Scope(frozenset([key])), label, 1, 1, 7)
     plain = wire.pack(5, *keys_of(key, request.token), wire.entry_of(request))
     assert (wire.keys_and_entry(request), wire.number(count)) == (plain, wire.pack(count))
+    renamed = wire.keys_and_entry(replace(request, token="aa-02"))  # as a Quorum's tries are
+    assert renamed == wire.pack(5, *keys_of(key, "aa-02"), "aa-02" + wire.entry_of(request)[5:])
 
 
 def test_a_woken_waiter_that_keeps_the_gil_past_its_reservation_keeps_its_lease(
