@@ -10,8 +10,11 @@ from .._errors import LockUsageError
 from .._runtime.process import PerProcess
 from .._scope import Scope
 
-PLACE_TTL = 2.0
-"""Seconds that a place in the queue, or the reservation it becomes, lasts unless it is kept."""
+PLACE_TTL = 2.25
+"""Seconds that a place in the queue, or the reservation it becomes, lasts unless it is kept.
+
+A longer one needs fewer keep-alives, but dead waiters may delay the others by only 2.5 s.
+"""
 KEEP_ALIVE = 0.5
 """The longest that a waiter goes without an acquire, unless the store keeps its place for it."""
 POLL = 0.05

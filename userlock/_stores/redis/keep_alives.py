@@ -27,7 +27,7 @@ def interval() -> float:
 
     A reservation ends when its place would have, and this leaves it over a second for early entry.
     """
-    return base.PLACE_TTL * 0.475
+    return base.PLACE_TTL * 0.535
 
 
 @dataclass(slots=True, eq=False)
