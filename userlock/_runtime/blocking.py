@@ -27,10 +27,8 @@ def may_block() -> bool:
     """False where only a finalizer can be calling: in gevent's hub, or on a thread of ours."""
     if "on_end" in native.this_thread.__dict__:
         return False
-    if "greenlet" not in sys.modules:
-        return True
-    greenlet = sys.modules["greenlet"].getcurrent()
-    return greenlet.parent is None or greenlet is not native.current_hub()
+    greenlet = native.current_greenlet()
+    return greenlet is None or greenlet.parent is None or greenlet is not native.current_hub()
 
 
 def refuse_asyncio_task() -> None:

@@ -1,6 +1,9 @@
 """The system's own threads and locks, whether gevent's patch comes before, after or never.
 
 A native lock blocks a whole gevent hub, so nothing that holds one may switch greenlets.
+
+A library that is in `sys.modules` may still lack its functions, as another thread can be halfway
+through importing it. Then it counts as absent.
 """
 
 import _thread
@@ -16,8 +19,8 @@ from typing import Any
 
 
 def unpatched(module: ModuleType, name: str) -> Any:
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey.get_original(module.__name__, name) if monkey else getattr(module, name)
+    get_original = getattr(sys.modules.get("gevent.monkey"), "get_original", None)
+    return get_original(module.__name__, name) if get_original else getattr(module, name)
 
 
 new_lock: Callable[[], _thread.LockType] = unpatched(_thread, "allocate_lock")
@@ -69,10 +72,9 @@ def spawn_in(hub: Any, function: Callable[[], None]) -> None:
 
 def caller() -> object:
     """An object that stands for the running greenlet or thread. A thread's id could be reused."""
-    if "greenlet" in sys.modules:
-        greenlet = sys.modules["greenlet"].getcurrent()
-        if greenlet.parent is not None:
-            return greenlet
+    getcurrent = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    if getcurrent and (greenlet := getcurrent()).parent is not None:
+        return greenlet
     return this_thread.__dict__
 
 
@@ -125,13 +127,13 @@ def tidy_up_thread() -> None:
 
 def is_patched() -> bool:
     """Whether sockets are gevent's, and so belong to the hub of the thread that made them."""
-    modules = sys.modules
-    return "gevent.monkey" in modules and modules["gevent.monkey"].is_module_patched("socket")
+    ask = getattr(sys.modules.get("gevent.monkey"), "is_module_patched", None)
+    return ask is not None and bool(ask("socket"))
 
 
 def is_patched_by_eventlet() -> bool:
-    patcher = sys.modules.get("eventlet.patcher")
-    return patcher is not None and bool(patcher.is_monkey_patched("thread"))
+    ask = getattr(sys.modules.get("eventlet.patcher"), "is_monkey_patched", None)
+    return ask is not None and bool(ask("thread"))
 
 
 IMPORTED_UNDER_EVENTLET = is_patched_by_eventlet()
@@ -139,12 +141,11 @@ IMPORTED_UNDER_EVENTLET = is_patched_by_eventlet()
 
 def current_hub() -> Any:
     """This thread's gevent hub, or None if it has none yet."""
-    if "gevent._hub_local" in sys.modules:
-        return sys.modules["gevent._hub_local"].get_hub_if_exists()
-    return None
+    get_hub = getattr(sys.modules.get("gevent._hub_local"), "get_hub_if_exists", None)
+    return get_hub and get_hub()
 
 
 def current_greenlet() -> Any:
     """The running greenlet, or None in a program without greenlets."""
-    greenlet = sys.modules.get("greenlet")
-    return greenlet and greenlet.getcurrent()
+    getcurrent = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    return getcurrent and getcurrent()
