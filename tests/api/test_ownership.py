@@ -85,6 +85,21 @@ def test_a_key_that_was_only_reentered_counts_for_the_order(locks):
         next(items)
 
 
+def test_a_hold_in_the_mode_hook_does_not_hide_the_order(url, locks, connect):
+    def mode(*_):
+        visit(locks, ("KR", 1))
+        return "enforce"
+
+    hooked = connect(url, mode=mode)
+
+    @hooked.guard(user=lambda: OTHER)
+    def stream():
+        yield visit(hooked, USER, wait=0.05)
+
+    with held_by_other(locks, USER), pytest.raises(WouldDeadlock):
+        next(stream())
+
+
 def test_a_turn_that_is_ended_during_its_wait_never_runs(locks):
     turns = []
 

@@ -118,7 +118,8 @@ class Block(Generic[T]):
             raise Reentered
         else:  # It has one user and the caller holds nothing, so there is no order to keep.
             (key,) = self._users
-            holdings.greatest_key = key
+            if key > holdings.greatest_key:
+                holdings.greatest_key = key
             mode = self._mode or manager.mode
             if not isinstance(mode, Mode):
                 mode = self._choose_mode(manager)

@@ -33,7 +33,7 @@ class Holdings:
     def __init__(self, owner_id: int) -> None:
         self.owner_id = owner_id  # the id is not reused, as each lease keeps its owner alive
         self.leases: dict[Lease, None] = {}  # a lease takes itself out
-        self.greatest_key = ""  # no lease in it has a greater one
+        self.greatest_key = ""  # of every lease that it has ever had
         self.is_kept = False  # whether new leases still join it once it is empty
 
 
