@@ -1,12 +1,14 @@
 """Many holders and many waiters harm nobody else."""
 
+from math import inf
+
 import pytest
 
 from tests.support import KEY, USER, as_another_process, throughout, until, until_queued
 from tests.support.actors import Holder, Task, visit
 from tests.support.outages import OPEN
 from tests.support.places import places_of, until_asleep
-from userlock import LockUnavailable
+from userlock import LockTimeout, LockUnavailable
 from userlock._scope import Scope
 from userlock._stores import base
 
@@ -104,16 +106,51 @@ def test_the_subscription_lasts_for_as_long_as_anyone_sleeps(server, connect, mo
     assert waiter.result().fence
 
 
+@pytest.fixture
+def without_keep_alives(monkeypatch):
+    """From its call on, no keep-alive is due by its interval, and the subscription never ends."""
+    monkeypatch.setattr("userlock._stores.redis.subscriber.LINGER", 600)
+    return lambda: monkeypatch.setattr(base, "PLACE_TTL", 600)
+
+
+def join_and_die(locks):
+    dead = base.Request(KEY, "dead-01", Scope(), "dead", 600, 64, 7)
+    assert locks._manager().store.acquire(dead, True, None).is_queued
+
+
 def test_a_sleeping_waiter_enters_when_the_dead_one_in_its_way_expires(
-    server, connect, monkeypatch
+    server, connect, without_keep_alives
 ):
     locks = connect(server.url, lease=600, wait=60)
     with Holder(locks, resources=["bag"]):
-        dead = base.Request(KEY, "dead-01", Scope(), "dead", 600, 64, 7)
-        assert locks._manager().store.acquire(dead, True, None).is_queued
-        # No keep-alive comes by to notice, and neither does the end of the subscription.
-        monkeypatch.setattr(base, "PLACE_TTL", 600)
-        monkeypatch.setattr("userlock._stores.redis.subscriber.LINGER", 600)
+        join_and_die(locks)
+        without_keep_alives()
         waiter = Task(visit, locks, resources=["mail"])
         until_queued(locks, 2)
         assert waiter.result().fence
+
+
+@pytest.mark.parametrize("in_the_way", ["dead waiter", "dead holder", "foreign holder"])
+def test_a_waiter_still_looks_in_time_when_the_one_before_it_has_given_up(
+    server, connect, without_keep_alives, in_the_way
+):
+    locks = connect(server.url, lease=600, wait=60)
+    store = locks._manager().store
+    if in_the_way == "foreign holder":
+        server.client.set(KEY, "theirs", px=2000)
+    elif in_the_way == "dead holder":
+        store.acquire(base.Request(KEY, "dead-02", Scope(shared=True), "", 2, 64, 7), True, None)
+    else:
+        bag = Scope(frozenset(["bag"]))
+        store.acquire(base.Request(KEY, "dead-02", bag, "", 600, 64, 7), True, None)
+        join_and_die(locks)
+    without_keep_alives()
+    first = Task(visit, locks, resources=["mail"], wait=1)
+    until(lambda: places_of(locks))
+    second = Task(visit, locks, resources=["pets"])
+    until(lambda: len(places_of(locks)) == 2)
+    for kept in places_of(locks):
+        kept.kept_at = -inf  # so one keep-alive is due, which wakes only the first to ask
+    with pytest.raises(LockTimeout):
+        first.result()
+    assert second.result().fence

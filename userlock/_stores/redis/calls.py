@@ -112,7 +112,8 @@ class AcquireCall(Call):
 
 class KeptPlaces(NamedTuple):
     place: Place
-    blocked_for: float  # the seconds for which only a release can pass the lock on
+    recheck: float  # the seconds until one that may be in their way expires
+    is_blocked: bool  # until then, only a release can pass the lock on
     held_elsewhere: bool
     gone: set[int]  # the numbers of the requests that have no place
 
@@ -130,9 +131,11 @@ class KeepAliveCall(Call):
     def result(self) -> KeptPlaces | None:
         if isinstance(self.reply, RedisError):
             return None
-        server_us, blocked_ms, held_elsewhere, *gone = self.reply
+        server_us, recheck_ms, is_blocked, held_elsewhere, *gone = self.reply
         place = Place(self._asked_at, server_us)
-        return KeptPlaces(place, blocked_ms / 1000, bool(held_elsewhere), set(gone))
+        return KeptPlaces(
+            place, recheck_ms / 1000, bool(is_blocked), bool(held_elsewhere), set(gone)
+        )
 
 
 class RenewCall(Call):

@@ -38,7 +38,7 @@ class Kept:
     waiter: Waiter
     server: str
     kept_at: float
-    recheck_at: float  # when a holder may have expired
+    recheck_at: float  # when one that is in its way may have expired
     held_elsewhere: bool
     place: Place | None = None  # once a keep-alive has replaced the one in that answer
     is_asking: bool = False  # the waiter has taken over again
@@ -151,7 +151,7 @@ class _Sender:
                 _hand_back(kept)
             return
         self._all.subscriber.expect(call.server)  # or it would hang up after a while
-        recheck_at = now() + (result.blocked_for or inf)
+        recheck_at = now() + result.recheck  # for each, as the one that is woken may give up
         for number, kept in enumerate(batch):
             kept.held_elsewhere = result.held_elsewhere
             if number in result.gone:  # it has a reservation, or must queue again
@@ -160,7 +160,7 @@ class _Sender:
                 kept.place, kept.kept_at = result.place, result.place.kept_at
                 kept.recheck_at = recheck_at
         # Nobody announces the expiry of a dead holder. One waiter's acquire hands over for all.
-        if not result.blocked_for:
+        if not result.is_blocked:
             batch[0].waiter.wake()
 
 
