@@ -241,6 +241,7 @@ def test_an_interruption_that_is_falsy_lets_nobody_in(locks, monkeypatch):
         waiter = Task(visit, locks)
         until_queued(locks)
         monkeypatch.setattr(locks._manager().store, "acquire", interrupted)
+        waiters.wake_all()
         with pytest.raises(Falsy):
             waiter.result()
 

@@ -19,7 +19,6 @@ from userlock import (
     Quorum,
     UserLock,
 )
-from userlock._runtime import native
 from userlock._stores.redis import lua
 
 OPEN = Decision.FAIL_OPEN
@@ -171,22 +170,23 @@ def test_a_server_that_was_busy_at_first_votes_later(nodes, quorum, connect):
 
 
 def test_a_listener_that_is_stuck_on_a_breaker_holds_up_no_node(nodes, quorum, connect):
-    heard, unstuck = [], native.new_lock()
-    unstuck.acquire()
+    stuck, may_go_on = [], []
 
     def listener(event):
         if event.kind == "breaker_opened":
-            heard.append(event)
-            unstuck.acquire(timeout=60)
+            stuck.append(event)
+            until(lambda: may_go_on, patience=60)
+            stuck.remove(event)
 
     locks = connect(quorum, on_event=listener)
     nodes[0].stop()
-    until(lambda: visit(locks) and heard)
+    until(lambda: visit(locks) and stuck)
     nodes[0].start()
     try:
         until(lambda: visit(locks) and nodes[0].calls("del"))
+        assert stuck
     finally:
-        unstuck.release()
+        may_go_on.append(True)
 
 
 def test_a_late_release_cannot_free_the_next_try(nodes, connect):
