@@ -44,10 +44,16 @@ class Releaser:
         if releases and (answers := self._store().release(releases)) != [True]:
             self._follow_up(stored, releases, answers)
         for acquisition in acquisitions:  # only now, as the next holder is waiting for the store
-            self._drop_from_process(acquisition)
-            if acquisition.unreported:
-                self._reporter.report_end(acquisition)
-            acquisition.finish()
+            self._clean_up(acquisition)
+
+    def release_one(self, acquisition: Acquisition) -> None:
+        """The same in fewer steps, for the end of nearly every block."""
+        if acquisition.outage is not None or (release := acquisition.pending_release()) is None:
+            self.release([acquisition])
+            return
+        if (answers := self._store().release([release])) != [True]:
+            self._follow_up([acquisition], [release], answers)
+        self._clean_up(acquisition)
 
     def release_later(self, acquisition: Acquisition) -> None:
         """Leave all of it to the background. This waits for no store, and takes no mutex."""
@@ -75,15 +81,17 @@ class Releaser:
             elif not found and acquisition.entered_at and now() < acquisition.lasts_until:
                 acquisition.lose(Loss.TAKEN, Step.FIND_GONE)
 
-    def _drop_from_process(self, acquisition: Acquisition) -> None:
+    def _clean_up(self, acquisition: Acquisition, may_report: bool = True) -> None:
         self._renewers[acquisition.server].forget(acquisition)
         self._table.leave(acquisition)
-
-    def _clean_up_later(self, acquisition: Acquisition) -> Release | None:
-        self._drop_from_process(acquisition)
-        if acquisition.unreported:
+        if acquisition.unreported and may_report:
+            self._reporter.report_end(acquisition)
+        elif acquisition.unreported:
             self._reporter.later(self._reporter.report_end, acquisition)
         acquisition.finish()
+
+    def _clean_up_later(self, acquisition: Acquisition) -> Release | None:
+        self._clean_up(acquisition, may_report=False)
         return acquisition.pending_release()
 
 

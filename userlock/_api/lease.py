@@ -135,7 +135,7 @@ def release(leases: Sequence[Lease]) -> None:
         if len(leases) == 1:
             (lease,) = leases
             if acquisition := lease._close():
-                lease._manager.releaser.release([acquisition])
+                lease._manager.releaser.release_one(acquisition)
             return
         by_manager: dict[LockManager, list[Acquisition]] = {}
         for lease in leases:

@@ -72,8 +72,8 @@ def spawn_in(hub: Any, function: Callable[[], None]) -> None:
 
 def caller() -> object:
     """An object that stands for the running greenlet or thread. A thread's id could be reused."""
-    getcurrent = getattr(sys.modules.get("greenlet"), "getcurrent", None)
-    if getcurrent and (greenlet := getcurrent()).parent is not None:
+    greenlet = current_greenlet()
+    if greenlet is not None and greenlet.parent is not None:
         return greenlet
     return this_thread.__dict__
 
@@ -84,8 +84,7 @@ def running_task() -> tuple[int, object]:
     Without a hub the greenlet is left out: collecting a plain thread's greenlet after the thread's
     end can crash Python.
     """
-    has_hub = "gevent" in sys.modules and current_hub() is not None
-    return thread_id(), current_greenlet() if has_hub else None
+    return thread_id(), None if current_hub() is None else current_greenlet()
 
 
 def current_frames() -> dict[int, FrameType]:
@@ -141,11 +140,16 @@ IMPORTED_UNDER_EVENTLET = is_patched_by_eventlet()
 
 def current_hub() -> Any:
     """This thread's gevent hub, or None if it has none yet."""
-    get_hub = getattr(sys.modules.get("gevent._hub_local"), "get_hub_if_exists", None)
-    return get_hub and get_hub()
+    try:
+        is_imported = "gevent._hub_local" in sys.modules
+        return sys.modules["gevent._hub_local"].get_hub_if_exists() if is_imported else None
+    except AttributeError:
+        return None
 
 
 def current_greenlet() -> Any:
     """The running greenlet, or None in a program without greenlets."""
-    getcurrent = getattr(sys.modules.get("greenlet"), "getcurrent", None)
-    return getcurrent and getcurrent()
+    try:
+        return sys.modules["greenlet"].getcurrent() if "greenlet" in sys.modules else None
+    except AttributeError:
+        return None

@@ -38,8 +38,9 @@ class RedisStore:
                 call.fail(failed.reply, failed.server)
         if not call.done:
             self._servers.exchange([call])
-        answer = call.result()
-        if type(answer) is Busy and answer.is_queued:
+        if type(answer := call.result()) is Granted:
+            return answer
+        if isinstance(answer, Busy) and answer.is_queued:
             self._subscriber.expect(call.server)
             return self._keep_alives.keep(request, answer)
         if kept and isinstance(answer, Failed):
