@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support import PATIENCE, USER, certificate_in, until, until_queued
+from tests.support import PATIENCE, USER, certificate_in, is_free, until, until_queued
 from tests.support.actors import Holder, visit
 from tests.support.server import free_port
 from userlock._stores.base import PLACE_TTL
@@ -158,6 +158,13 @@ def test_logging_the_stack_of_a_lost_lock_never_deadlocks_the_interpreter(run, s
     program = run("loss_amid_garbage", server.url)
     assert program.hear() == {"still collects": True}
     program.finish()
+
+
+def test_a_hold_that_the_last_collection_ends_is_released(run, server, locks):
+    program = run("collect_at_exit", server.url, patched=False)
+    assert program.hear() is True
+    program.finish()
+    assert is_free(locks)
 
 
 def test_a_waiter_polls_once_the_background_threads_have_stopped(run, server):

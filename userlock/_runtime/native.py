@@ -151,5 +151,5 @@ def current_greenlet() -> Any:
     """The running greenlet, or None in a program without greenlets."""
     try:
         return sys.modules["greenlet"].getcurrent() if "greenlet" in sys.modules else None
-    except AttributeError:
+    except (AttributeError, RuntimeError):  # greenlet raises the latter while Python exits
         return None
