@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import pickle
+from contextvars import ContextVar, copy_context
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support import OTHER, USER, is_free, until
 from tests.support.actors import Task, visit
 from tests.support.decorators import passing_through
 from userlock import LockTimeout, LockUsageError, User, UserLock
+from userlock.adapter import Rule, Turn
 
 
 @pytest.fixture
@@ -106,6 +108,58 @@ def test_a_collected_generator_cleans_up_as_the_owner(locks):
     gc.collect()
     assert len(saved) == 1
     until(lambda: is_free(locks))
+
+
+def test_a_dropped_generators_clean_up_sets_no_context_variable_of_ours(locks):
+    seen = []
+
+    @locks.guard
+    def stream():
+        try:
+            yield
+        finally:
+            inner = locks.guard(lambda: (yield locks.current().user))()
+            seen.extend([*inner, visit(locks, OTHER).user, dict(copy_context())])
+
+    items = stream()
+    next(items)
+    before = dict(copy_context())
+    del items
+    assert seen == [User(*USER), User(*OTHER), before]
+    assert dict(copy_context()) == before
+
+
+def test_a_dropped_generator_cleans_up_in_the_context_that_drops_it(locks):
+    span = ContextVar("span", default=None)
+
+    @locks.guard
+    def stream():
+        outer = span.set("streaming")
+        try:
+            yield
+        finally:
+            span.reset(outer)
+
+    for _ in stream():
+        break
+    assert span.get() is None
+
+
+def test_a_turn_that_a_clean_up_leaves_open_is_still_owned(locks):
+    turns = []
+
+    @locks.guard
+    def stream():
+        try:
+            yield
+        finally:
+            turns.append(Turn())
+            turns[0].take(locks, Rule("request"), lambda: OTHER)
+
+    for _ in stream():
+        break
+    assert locks.current() is turns[0].leases[0]
+    turns[0].end()
 
 
 def test_a_function_that_returns_a_generator_keeps_its_lock_without_a_gap(locks):

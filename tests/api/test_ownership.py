@@ -1,12 +1,16 @@
 """Whose a lease is, around turns, generators and copied contexts."""
 
 import inspect
+import itertools
+import sys
+from contextlib import suppress
 from contextvars import copy_context
 
 import pytest
 
 from tests.support import OTHER, USER, is_free, until
 from tests.support.actors import Task, visit
+from tests.support.interrupts import Interrupter
 from userlock import LockTimeout, LockUsageError, WouldDeadlock
 from userlock._api import ownership
 from userlock.adapter import Rule, Turn
@@ -98,6 +102,39 @@ def test_a_hold_in_the_mode_hook_does_not_hide_the_order(url, locks, connect):
 
     with held_by_other(locks, USER), pytest.raises(WouldDeadlock):
         next(stream())
+
+
+def test_a_hold_in_the_mode_hook_does_not_hide_the_lease(url, locks, connect):
+    def mode(*_):
+        visit(locks, OTHER)
+        return "enforce"
+
+    hooked = connect(url, mode=mode)
+    with hooked.hold(USER) as lease:
+        assert hooked.current() is lease
+        assert visit(hooked, wait=0).fence == lease.fence
+
+
+@pytest.mark.parametrize("users", [[USER], [USER, OTHER], [None]], ids=["one", "two", "anonymous"])
+def test_a_signal_handlers_hold_never_hides_the_lease_that_it_interrupts(connect, users):
+    locks = connect("memory://")
+
+    def signal_handler():
+        with suppress(LockUsageError):
+            visit(locks, ("KR", 1))
+
+    for nth in itertools.count():
+        interrupter = Interrupter(nth, signal_handler)
+        try:
+            sys.setprofile(interrupter)
+            with locks.hold(*users) if len(users) == 1 else locks.hold_all(*users):
+                sys.setprofile(None)
+                assert len(ownership.owned()) == len(users), nth
+        finally:
+            sys.setprofile(None)
+        if not interrupter.fired:
+            assert nth > 10
+            return
 
 
 def test_a_turn_that_is_ended_during_its_wait_never_runs(locks):

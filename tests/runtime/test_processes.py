@@ -160,6 +160,10 @@ def test_logging_the_stack_of_a_lost_lock_never_deadlocks_the_interpreter(run, s
     program.finish()
 
 
+def test_collecting_a_generator_at_any_point_of_a_hold_harms_nothing(run):
+    assert run("collect_amid_a_hold").hear() == {"hidden": 0, "cleaned_up": 100}
+
+
 def test_a_hold_that_the_last_collection_ends_is_released(run, server, locks):
     program = run("collect_at_exit", server.url, patched=False)
     assert program.hear() is True

@@ -185,7 +185,7 @@ class Block(Generic[T]):
         if self._database is not None:
             lease._versions = self._database._versions_for(acquisition, manager.reporter)
         # This comes before the wait, as a hook or listener may take another lock.
-        holdings.leases[lease] = None
+        holdings.add(lease)
         acquirer = Acquirer(manager, acquisition, started, is_in_order)
         if mode is _ENFORCE:
             acquirer.acquire(outage)
@@ -206,7 +206,7 @@ class Block(Generic[T]):
     def _enter_anonymously(self, manager: LockManager, owner: object, holdings: Holdings) -> None:
         lease = Lease(manager, manager.namespace, owner, holdings.leases, None)
         self._leases[ANONYMOUS] = lease
-        holdings.leases[lease] = None
+        holdings.add(lease)
         if manager.reporter.listeners and not self._is_again:
             manager.reporter.emit(Event(EventKind.ANONYMOUS, label=self._options.label))
 
@@ -244,7 +244,7 @@ class Block(Generic[T]):
         if self._database is not None:
             inner._versions = self._database._versions_for(acquisition, manager.reporter)
         if is_in := acquisition.add_lease(inner):
-            mine[-1].leases[inner] = None
+            mine[-1].add(inner)
         return is_in
 
     def _clean_up_after(self, refusal: LockBusy | LockUnavailable) -> None:

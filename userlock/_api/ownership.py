@@ -36,23 +36,51 @@ class Holdings:
         self.greatest_key = ""  # of every lease that it has ever had
         self.is_kept = False  # whether new leases still join it once it is empty
 
+    def add(self, lease: Lease) -> None:
+        self.leases[lease] = None
+        # While this was empty, a hook, finalizer or signal handler may have cleared it away.
+        variable = _stand_ins.get(self.owner_id, _holdings)
+        if self not in variable.get():
+            variable.set((*variable.get(), self))
+
+
+class _StandIn:
+    """Takes the context variable's place for one owner, while that closes a generator.
+
+    The garbage collector may close one in the middle of any `ContextVar.set`, and another `set`
+    at that point crashes Python 3.11. Running in a copy of the context would avoid that too, but
+    the generator could then not reset its own variables.
+    """
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner  # so that its id is not reused
+        self._value = _holdings.get()
+
+    def get(self) -> tuple[Holdings, ...]:
+        return self._value
+
+    def set(self, value: tuple[Holdings, ...]) -> None:
+        self._value = value
+
 
 # Outermost first. There is more than one only around a generator or a `Turn`.
 _holdings: ContextVar[tuple[Holdings, ...]] = ContextVar("userlock.holdings", default=())
+_stand_ins: dict[int, _StandIn] = {}  # by the owner's id
 
 
 def holdings_of(owner: object) -> list[Holdings]:
     """The caller's. Its next leases go to the last."""
-    in_use, mine = [], []
-    for holdings in _holdings.get():
+    in_use, mine, owner_id = [], [], id(owner)
+    variable = _stand_ins.get(owner_id, _holdings)
+    for holdings in variable.get():
         # An empty one is not used again: the next request may run in a copy of this context.
         if (holdings.leases or holdings.is_kept) and holdings.owner_id != NOBODY:
             in_use.append(holdings)
-            if holdings.owner_id == id(owner):
+            if holdings.owner_id == owner_id:
                 mine.append(holdings)
     if not mine:
-        mine.append(Holdings(id(owner)))
-        _holdings.set((*in_use, *mine))
+        mine.append(Holdings(owner_id))
+        variable.set((*in_use, *mine))
     return mine
 
 
@@ -61,7 +89,7 @@ def owned(namespace: str | None = None) -> list[Lease]:
     owner_id = id(caller())
     return [
         lease
-        for holdings in _holdings.get()
+        for holdings in _stand_ins.get(owner_id, _holdings).get()
         if holdings.owner_id == owner_id
         for lease in holdings.leases.copy()
         if lease._is_open
@@ -77,7 +105,7 @@ def mode_of_outer_hold(manager: LockManager) -> Mode | None:
     user's hold. This does not use `owned`, as the caller may have thousands of leases.
     """
     owner_id = id(caller())
-    for holdings in reversed(_holdings.get()):
+    for holdings in reversed(_stand_ins.get(owner_id, _holdings).get()):
         while holdings.owner_id == owner_id:
             with suppress(RuntimeError):  # another thread has just released one, so look again
                 for lease in reversed(holdings.leases):
@@ -105,12 +133,34 @@ class PortableHoldings:
     def resume(self) -> None:
         """The caller owns them from now on, and any lease that it takes joins them."""
         _adopt(self._own, caller())
-        _holdings.set((*self._others(), self._own))
+        self._keep_others_and(self._own)
 
     def suspend(self) -> None:
         """Nobody owns them from now on, in a copy of this context either. Safe to repeat."""
         self._own.owner_id = NOBODY
-        _holdings.set(tuple(self._others()))
+        self._keep_others_and()
+
+    def run(self, step: Callable[[Any], Y], value: object) -> Y:
+        """Call `step(value)` as their owner."""
+        try:
+            self.resume()
+            return step(value)
+        finally:
+            self.suspend()
+
+    def run_clean_up(self, step: Callable[[Any], Y], value: object) -> Y:
+        """Like `run`, but safe in a finalizer."""
+        owner = caller()
+        if (owner_id := id(owner)) in _stand_ins:
+            return self.run(step, value)
+        stand_in = _StandIn(owner)
+        try:
+            _stand_ins[owner_id] = stand_in
+            return self.run(step, value)
+        finally:
+            _stand_ins.pop(owner_id, None)
+            if not {*stand_in.get()} <= {*_holdings.get()}:  # the clean-up has left a hold open
+                _holdings.set(stand_in.get())
 
     def end(self) -> None:
         """Once they are empty, the caller's new leases no longer join them."""
@@ -121,9 +171,11 @@ class PortableHoldings:
         if hasattr(self, "_own"):
             self._own.is_kept = False
 
-    def _others(self) -> list[Holdings]:
-        owned_now = [each for each in _holdings.get() if each.owner_id != NOBODY]
-        return [e for e in owned_now if e is not self._own and (e.leases or e.is_kept)]
+    def _keep_others_and(self, *last: Holdings) -> None:
+        variable = _stand_ins.get(id(caller()), _holdings)
+        owned_now = [each for each in variable.get() if each.owner_id != NOBODY]
+        others = [e for e in owned_now if e is not self._own and (e.leases or e.is_kept)]
+        variable.set((*others, *last))
 
 
 def with_holdings(
@@ -133,20 +185,20 @@ def with_holdings(
     generator = make()
     resume: Any = generator.send
     value: object = None
+    run: Callable[[Any, object], Y] = holdings.run
     with closing(generator):
         while True:
             try:
-                holdings.resume()
-                item = resume(value)
+                item = run(resume, value)
             except StopIteration as stop:
                 result: R = stop.value
                 return result
-            finally:
-                holdings.suspend()
             try:
                 resume, value = generator.send, (yield item)
             except BaseException as error:
                 resume, value = generator.throw, error
+                if isinstance(error, GeneratorExit):
+                    run = holdings.run_clean_up
 
 
 def _adopt(holdings: Holdings, owner: object) -> None:
