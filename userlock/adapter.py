@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from inspect import GEN_SUSPENDED, getgeneratorstate
 from itertools import chain
 from math import inf
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ._api.block import Block
-from ._api.generators import watch_for_drop
 from ._api.lease import Lease
 from ._api.lock import UserLock
 from ._api.ownership import PortableHoldings, owned, with_holdings
@@ -19,6 +19,7 @@ from ._database.base import BaseDatabase
 from ._errors import BadKey, LockBusy, LockUnavailable
 from ._log import log_sparingly
 from ._mode import Mode
+from ._runtime.finalizers import call_in_finalizer, watch_for_drop
 from ._runtime.watched_exit import WatchedExit
 from ._user import UserLike
 
@@ -45,6 +46,7 @@ class Turn:
         """Whether `take` has answered through its `on_refusal`."""
         self._run: Run | None = None
         self._request: tuple[Any, ...] | None = None  # what the last `take` has locked
+        self._stream: Generator[Any, Any, Any] | None = None  # what `cover` runs
         self._holdings = PortableHoldings()
         self._holdings.resume()
 
@@ -141,8 +143,12 @@ class Turn:
             finally:
                 self._finish(is_own_request=not was_dropped())
 
+        def start() -> Generator[Any, Any, Any]:
+            self._stream = inside()
+            return self._stream
+
         self.suspend()
-        covered = with_holdings(inside, self._holdings)
+        covered = with_holdings(start, self._holdings)
         was_dropped = watch_for_drop(covered)
         next(covered)  # a generator that has not started would skip its `finally`
         self._passed_on = True
@@ -188,7 +194,13 @@ class Turn:
         for block in self._blocks:
             block._abandon()
 
-    __del__ = _abandon
+    def __del__(self) -> None:
+        try:
+            # The collector may come here before it closes the body, whose clean-up needs the lock.
+            if self._stream is not None and getgeneratorstate(self._stream) == GEN_SUSPENDED:
+                call_in_finalizer(self._holdings.run, self._stream.close)
+        finally:
+            self._abandon()
 
 
 def _answer(refusal: LockBusy | LockUnavailable, on_refusal: Callable[[Any], T]) -> T:

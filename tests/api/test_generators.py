@@ -4,7 +4,7 @@ import contextlib
 import gc
 import inspect
 import pickle
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar
 
 import pytest
 
@@ -110,7 +110,7 @@ def test_a_collected_generator_cleans_up_as_the_owner(locks):
     until(lambda: is_free(locks))
 
 
-def test_a_dropped_generators_clean_up_sets_no_context_variable_of_ours(locks):
+def test_another_context_is_a_stranger_during_a_clean_up(locks):
     seen = []
 
     @locks.guard
@@ -118,15 +118,32 @@ def test_a_dropped_generators_clean_up_sets_no_context_variable_of_ours(locks):
         try:
             yield
         finally:
-            inner = locks.guard(lambda: (yield locks.current().user))()
-            seen.extend([*inner, visit(locks, OTHER).user, dict(copy_context())])
+            seen.extend([locks.current().user, Context().run(locks.current)])
 
-    items = stream()
-    next(items)
-    before = dict(copy_context())
-    del items
-    assert seen == [User(*USER), User(*OTHER), before]
-    assert dict(copy_context()) == before
+    for _ in stream():
+        break
+    assert seen == [User(*USER), None]
+
+
+def test_a_collected_turn_keeps_its_lock_until_its_body_has_cleaned_up(locks):
+    seen = []
+
+    def body():
+        try:
+            yield
+        finally:
+            seen.append(locks.require(USER).locked)
+
+    gc.collect()
+    with Turn() as turn:
+        turn.take(locks, Rule("request"), lambda: USER)
+        cycle = [turn.cover(body())]
+    next(cycle[0])
+    cycle.append(cycle)
+    del cycle, turn
+    gc.collect()
+    assert seen == [True]
+    until(lambda: is_free(locks))
 
 
 def test_a_dropped_generator_cleans_up_in_the_context_that_drops_it(locks):

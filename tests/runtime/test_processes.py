@@ -160,8 +160,14 @@ def test_logging_the_stack_of_a_lost_lock_never_deadlocks_the_interpreter(run, s
     program.finish()
 
 
-def test_collecting_a_generator_at_any_point_of_a_hold_harms_nothing(run):
-    assert run("collect_amid_a_hold").hear() == {"hidden": 0, "cleaned_up": 100}
+@pytest.mark.parametrize("stream", ["guarded", "older_than_its_cycle", "covered"])
+def test_collecting_a_stream_at_any_point_of_a_hold_harms_nothing(run, stream):
+    counts = run("collect_amid_a_hold", stream).hear()
+    assert counts == {"hidden": 0, "cleaned_up": 100}
+
+
+def test_a_finalizer_that_begins_a_transaction_does_not_prolong_unchecked(run):
+    assert run("collect_as_unchecked_ends").hear() == [False] * 20
 
 
 def test_a_hold_that_the_last_collection_ends_is_released(run, server, locks):

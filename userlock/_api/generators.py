@@ -1,7 +1,6 @@
 """Guarded generators: the lock goes with the generator, not with whoever iterates it."""
 
 import functools
-import weakref
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from types import MethodType
@@ -15,8 +14,8 @@ AnyGenerator: TypeAlias = Generator[Any, Any, Any]
 def locked_when_iterated(
     block: AbstractContextManager[object], make: Callable[[], AnyGenerator]
 ) -> AnyGenerator:
-    # The handler's generator is made last. The garbage collector finalizes a cycle oldest first,
-    # and the handler's clean-up must run inside its wrappers.
+    # The handler's generator is made last. The garbage collector mostly finalizes a cycle oldest
+    # first, and the handler's clean-up should run inside its wrappers.
     def inside() -> AnyGenerator:
         with block:
             return (yield from make())
@@ -33,17 +32,6 @@ def locked_from_now(block: AbstractContextManager[object], generator: AnyGenerat
     started = with_holdings(inside, PortableHoldings())
     next(started)
     return started
-
-
-def watch_for_drop(generator: AnyGenerator) -> Callable[[], bool]:
-    """Gives a function that tells the generator's clean-up whether it was dropped, not closed.
-
-    The garbage collector may run that clean-up in the middle of another request, whose database
-    sessions it must then leave alone.
-    """
-    # Python clears a weak reference that has a callback before it finalizes the object.
-    reference = weakref.ref(generator, bool)
-    return lambda: reference() is None
 
 
 class GeneratorFunction(functools.partial[Any]):

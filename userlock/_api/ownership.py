@@ -9,6 +9,7 @@ from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
 from .._errors import LockUsageError
 from .._mode import Mode, raise_if_enforcing
+from .._runtime.finalizers import call_in_finalizer, watch_for_drop
 from .._runtime.native import caller
 from .._user import Guest
 from .lease import Lease
@@ -39,48 +40,26 @@ class Holdings:
     def add(self, lease: Lease) -> None:
         self.leases[lease] = None
         # While this was empty, a hook, finalizer or signal handler may have cleared it away.
-        variable = _stand_ins.get(self.owner_id, _holdings)
-        if self not in variable.get():
-            variable.set((*variable.get(), self))
-
-
-class _StandIn:
-    """Takes the context variable's place for one owner, while that closes a generator.
-
-    The garbage collector may close one in the middle of any `ContextVar.set`, and another `set`
-    at that point crashes Python 3.11. Running in a copy of the context would avoid that too, but
-    the generator could then not reset its own variables.
-    """
-
-    def __init__(self, owner: object) -> None:
-        self._owner = owner  # so that its id is not reused
-        self._value = _holdings.get()
-
-    def get(self) -> tuple[Holdings, ...]:
-        return self._value
-
-    def set(self, value: tuple[Holdings, ...]) -> None:
-        self._value = value
+        if self not in _holdings.get():
+            _holdings.set((*_holdings.get(), self))
 
 
 # Outermost first. There is more than one only around a generator or a `Turn`.
 _holdings: ContextVar[tuple[Holdings, ...]] = ContextVar("userlock.holdings", default=())
-_stand_ins: dict[int, _StandIn] = {}  # by the owner's id
 
 
 def holdings_of(owner: object) -> list[Holdings]:
     """The caller's. Its next leases go to the last."""
-    in_use, mine, owner_id = [], [], id(owner)
-    variable = _stand_ins.get(owner_id, _holdings)
-    for holdings in variable.get():
+    in_use, mine = [], []
+    for holdings in _holdings.get():
         # An empty one is not used again: the next request may run in a copy of this context.
         if (holdings.leases or holdings.is_kept) and holdings.owner_id != NOBODY:
             in_use.append(holdings)
-            if holdings.owner_id == owner_id:
+            if holdings.owner_id == id(owner):
                 mine.append(holdings)
     if not mine:
-        mine.append(Holdings(owner_id))
-        variable.set((*in_use, *mine))
+        mine.append(Holdings(id(owner)))
+        _holdings.set((*in_use, *mine))
     return mine
 
 
@@ -89,7 +68,7 @@ def owned(namespace: str | None = None) -> list[Lease]:
     owner_id = id(caller())
     return [
         lease
-        for holdings in _stand_ins.get(owner_id, _holdings).get()
+        for holdings in _holdings.get()
         if holdings.owner_id == owner_id
         for lease in holdings.leases.copy()
         if lease._is_open
@@ -105,7 +84,7 @@ def mode_of_outer_hold(manager: LockManager) -> Mode | None:
     user's hold. This does not use `owned`, as the caller may have thousands of leases.
     """
     owner_id = id(caller())
-    for holdings in reversed(_stand_ins.get(owner_id, _holdings).get()):
+    for holdings in reversed(_holdings.get()):
         while holdings.owner_id == owner_id:
             with suppress(RuntimeError):  # another thread has just released one, so look again
                 for lease in reversed(holdings.leases):
@@ -133,34 +112,20 @@ class PortableHoldings:
     def resume(self) -> None:
         """The caller owns them from now on, and any lease that it takes joins them."""
         _adopt(self._own, caller())
-        self._keep_others_and(self._own)
+        _holdings.set((*self._others(), self._own))
 
     def suspend(self) -> None:
         """Nobody owns them from now on, in a copy of this context either. Safe to repeat."""
         self._own.owner_id = NOBODY
-        self._keep_others_and()
+        _holdings.set(tuple(self._others()))
 
-    def run(self, step: Callable[[Any], Y], value: object) -> Y:
-        """Call `step(value)` as their owner."""
+    def run(self, function: Callable[..., Y], *arguments: object) -> Y:
+        """Call a function as their owner."""
         try:
             self.resume()
-            return step(value)
+            return function(*arguments)
         finally:
             self.suspend()
-
-    def run_clean_up(self, step: Callable[[Any], Y], value: object) -> Y:
-        """Like `run`, but safe in a finalizer."""
-        owner = caller()
-        if (owner_id := id(owner)) in _stand_ins:
-            return self.run(step, value)
-        stand_in = _StandIn(owner)
-        try:
-            _stand_ins[owner_id] = stand_in
-            return self.run(step, value)
-        finally:
-            _stand_ins.pop(owner_id, None)
-            if not {*stand_in.get()} <= {*_holdings.get()}:  # the clean-up has left a hold open
-                _holdings.set(stand_in.get())
 
     def end(self) -> None:
         """Once they are empty, the caller's new leases no longer join them."""
@@ -171,34 +136,38 @@ class PortableHoldings:
         if hasattr(self, "_own"):
             self._own.is_kept = False
 
-    def _keep_others_and(self, *last: Holdings) -> None:
-        variable = _stand_ins.get(id(caller()), _holdings)
-        owned_now = [each for each in variable.get() if each.owner_id != NOBODY]
-        others = [e for e in owned_now if e is not self._own and (e.leases or e.is_kept)]
-        variable.set((*others, *last))
+    def _others(self) -> list[Holdings]:
+        owned_now = [each for each in _holdings.get() if each.owner_id != NOBODY]
+        return [e for e in owned_now if e is not self._own and (e.leases or e.is_kept)]
 
 
 def with_holdings(
     make: Callable[[], Generator[Y, S, R]], holdings: PortableHoldings
 ) -> Generator[Y, S, R]:
     """Make a generator's leases its own: whoever resumes it owns them until it yields."""
-    generator = make()
-    resume: Any = generator.send
-    value: object = None
-    run: Callable[[Any, object], Y] = holdings.run
-    with closing(generator):
-        while True:
-            try:
-                item = run(resume, value)
-            except StopIteration as stop:
-                result: R = stop.value
-                return result
-            try:
-                resume, value = generator.send, (yield item)
-            except BaseException as error:
-                resume, value = generator.throw, error
-                if isinstance(error, GeneratorExit):
-                    run = holdings.run_clean_up
+
+    def drive() -> Generator[Y, S, R]:
+        generator = make()
+        resume: Callable[[Any], Y] = generator.send
+        value: object = None
+        with closing(generator):
+            while True:
+                try:
+                    if was_dropped():
+                        item = call_in_finalizer(holdings.run, resume, value)
+                    else:
+                        item = holdings.run(resume, value)
+                except StopIteration as stop:
+                    result: R = stop.value
+                    return result
+                try:
+                    resume, value = generator.send, (yield item)
+                except BaseException as error:
+                    resume, value = generator.throw, error
+
+    driver = drive()
+    was_dropped = watch_for_drop(driver)
+    return driver
 
 
 def _adopt(holdings: Holdings, owner: object) -> None:

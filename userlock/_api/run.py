@@ -12,7 +12,7 @@ from .._errors import AnswerLost, BadKey, KeyReused, LockUsageError
 from .._events import Event, EventKind
 from .._log import log
 from .._once import Codec, Once, digest_of, key_text
-from .generators import watch_for_drop
+from .._runtime.finalizers import watch_for_drop
 from .lease import Lease
 from .rule import Rule
 

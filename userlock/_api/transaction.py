@@ -26,6 +26,8 @@ def unchecked() -> Iterator[None]:
         yield
     finally:
         _is_unchecked.reset(outer)
+        # On Python 3.11, a finalizer that reads it during the reset leaves True in its cache.
+        _is_unchecked.set(outer.old_value is True)
 
 
 class Transaction:
