@@ -13,7 +13,6 @@ import traceback
 from itertools import chain
 from typing import NamedTuple
 
-from tests.support import server
 from tests.support.manual import ROOT
 
 from .campaign import COMMON_FAULTS, Campaign
@@ -21,7 +20,6 @@ from .checker import check
 from .setups import SETUPS
 
 SOURCES = ["userlock", "integrations", "tests/chaos", "tests/support"]
-PORT_LANES = 50
 
 # The short form has each kind of fault, and each set-up, at least once.
 SHORT = {
@@ -89,13 +87,13 @@ def result_of(piece, folder):
 
 def run_all(pieces, folder, jobs, version):
     """Yields each piece as it ends. One that has a result is never run again, even if it failed."""
-    waiting = [each for each in enumerate(pieces) if result_of(each[1], folder) is None]
+    waiting = [piece for piece in pieces if result_of(piece, folder) is None]
     running = {}
     try:
         while waiting or running:
             while waiting and len(running) < jobs:
-                number, piece = waiting.pop(0)
-                arguments = (piece, number % PORT_LANES, folder, version)
+                piece = waiting.pop(0)
+                arguments = (piece, folder, version)
                 process = multiprocessing.get_context("fork").Process(target=_run, args=arguments)
                 process.start()
                 running[process.sentinel] = process, piece
@@ -110,9 +108,7 @@ def run_all(pieces, folder, jobs, version):
             process.join()
 
 
-def _run(piece, lane, folder, version):
-    # Pieces side by side must not pick the port of another's server while that is down.
-    server._given_out.update(port for port in range(2**16) if port % PORT_LANES != lane)
+def _run(piece, folder, version):
     interruptions = []
 
     def interrupt(*_):

@@ -1,9 +1,12 @@
+import fcntl
 import os
 import random
 import signal
 import socket
 import subprocess
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import redis
 from redis.backoff import NoBackoff
@@ -11,20 +14,26 @@ from redis.retry import Retry
 
 from . import until
 
-_given_out = set()  # a stopped server will want its port back
+# A stopped server will want its port back, so a port stays reserved until this process ends. The
+# set keeps it from this process, and a lock on that byte of the file from tests that run beside it.
+_given_out = set()
+_reservations = Path(tempfile.gettempdir(), f"userlock-test-ports-{os.getuid()}").open("ab")  # noqa: SIM115
 
 
-def free_port():
+def free_port(choices=range(10_000, 20_000)):
     """One below the system's ephemeral range, so that nothing takes it while its server is down.
 
     That also leaves room for a cluster bus, 10,000 higher.
     """
-    while True:
-        port = random.SystemRandom().randrange(10_000, 20_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+    for port in random.Random().sample(choices, len(choices)):
+        with suppress(OSError):
             if port not in _given_out:
+                # This comes first, as even the trial below could keep the owner from binding.
+                fcntl.lockf(_reservations, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
                 _given_out.add(port)
+                socket.create_server(("127.0.0.1", port)).close()
                 return port
+    raise LookupError("every port is taken")
 
 
 class RedisServer:
