@@ -71,6 +71,7 @@ def celery_task(locks, handler, **options):
     jobs = celery.Celery(broker="memory://", set_as_current=False, fixups=[])
     marked = locking(once=once_with("key", "item", wrap=wrap, **options))(wrap(handler))
     task = jobs.task(name="buy", base=UserLockTask, locks=locks, user="user", shared=False)(marked)
+    jobs.finalize()  # as a worker does; threads that are first to use a task would race to build it
     yield lambda key, item="sword", user=1024: task.apply([key, item, user]).get()
 
 
