@@ -38,10 +38,10 @@ class Holdings:
         self.is_kept = False  # whether new leases still join it once it is empty
 
     def add(self, lease: Lease) -> None:
+        # The lease comes first, as a hold in a hook or signal handler clears empty holdings away.
         self.leases[lease] = None
-        # While this was empty, a hook, finalizer or signal handler may have cleared it away.
         if self not in _holdings.get():
-            _holdings.set((*_holdings.get(), self))
+            _holdings.set((*_in_use(), self))
 
 
 # Outermost first. There is more than one only around a generator or a `Turn`.
@@ -50,17 +50,16 @@ _holdings: ContextVar[tuple[Holdings, ...]] = ContextVar("userlock.holdings", de
 
 def holdings_of(owner: object) -> list[Holdings]:
     """The caller's. Its next leases go to the last."""
-    in_use, mine = [], []
-    for holdings in _holdings.get():
-        # An empty one is not used again: the next request may run in a copy of this context.
-        if (holdings.leases or holdings.is_kept) and holdings.owner_id != NOBODY:
-            in_use.append(holdings)
-            if holdings.owner_id == id(owner):
-                mine.append(holdings)
-    if not mine:
-        mine.append(Holdings(id(owner)))
-        _holdings.set((*in_use, *mine))
-    return mine
+    return [each for each in _in_use() if each.owner_id == id(owner)] or [Holdings(id(owner))]
+
+
+def _in_use() -> list[Holdings]:
+    # An empty one is not used again: the next request may run in a copy of this context.
+    return [
+        each
+        for each in _holdings.get()
+        if (each.leases or each.is_kept) and each.owner_id != NOBODY
+    ]
 
 
 def owned(namespace: str | None = None) -> list[Lease]:
@@ -137,8 +136,7 @@ class PortableHoldings:
             self._own.is_kept = False
 
     def _others(self) -> list[Holdings]:
-        owned_now = [each for each in _holdings.get() if each.owner_id != NOBODY]
-        return [e for e in owned_now if e is not self._own and (e.leases or e.is_kept)]
+        return [each for each in _in_use() if each is not self._own]
 
 
 def with_holdings(
