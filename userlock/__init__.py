@@ -2,9 +2,7 @@
 
 import pkgutil
 
-from ._api.lease import Lease
 from ._api.lock import UserLock
-from ._api.markers import locking, read_only
 from ._errors import (
     AnswerLost,
     KeyReused,
@@ -18,6 +16,8 @@ from ._errors import (
     WouldDeadlock,
 )
 from ._events import Event, EventKind
+from ._handlers.markers import locking, read_only
+from ._leases.lease import Lease
 from ._mode import Mode
 from ._once import Once
 from ._outage import Decision, Outage

@@ -35,7 +35,3 @@ class Inspection:
     """The holders, in the order in which they got the lock."""
     waiters: list[Contender]
     """The waiters, in the order in which they will be served."""
-
-
-# A pickled LockBusy names this module, and in a rolling deploy the first release must load it.
-Contender.__module__ = "userlock._stores.base"

@@ -1,12 +1,9 @@
 """The errors that callers see. Every fact is an optional keyword, so that pickle rebuilds them."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from ._contender import Contender
-    from ._user import User
+from ._contender import Contender
 
 
 class UserLockError(Exception):
@@ -16,7 +13,7 @@ class UserLockError(Exception):
         self,
         message: str = "",
         *,
-        user: "User | None" = None,
+        user: Any = None,
         key: str | None = None,
         label: str | None = None,
         waited: float | None = None,
@@ -27,46 +24,56 @@ class UserLockError(Exception):
         self.key = key
         """The Redis key of that user's lock."""
         self.label = label
-        """The label of the block that got the error. By default it is the handler's name."""
+        """The label of the hold that got the error. By default it is the handler's name."""
         self.waited = waited
-        """The seconds that the block had waited for its lock."""
+        """The seconds that the hold had waited for its lock."""
 
 
 class LockBusy(UserLockError):
-    """This block did not run, because the user is busy. Try again later."""
+    """This hold did not run, because the user is busy. Try again later."""
 
-    holders: "Sequence[Contender]" = ()
+    holders: Sequence[Contender] = ()
     """The requests that were in the way, as `UserLock.inspect` describes them."""
 
 
 class LockTimeout(LockBusy):
-    """This block did not run, because the user was still busy when its `wait` ran out."""
+    """This hold did not run, because the user was still busy when its `wait` ran out."""
 
 
 class QueueFull(LockBusy):
-    """This block did not run, because `max_waiters` requests already wait for its user."""
+    """This hold did not run, because `max_waiters` requests already wait for its user."""
 
 
 class WouldDeadlock(LockBusy):
-    """This block did not run, because waiting for its user inside another hold could deadlock.
+    """This hold did not run, because waiting for its user inside another hold could deadlock.
 
     Take both users at once with `hold_all`, or with `also=`.
     """
 
 
 class LockUnavailable(UserLockError):
-    """This block did not run, because Redis is down. The cause is chained."""
+    """This hold did not run, because Redis is down. The cause is chained."""
 
 
 class LockLost(UserLockError):
-    """The lease ended before its block did, or a commit was refused and rolled back.
+    """The lease ended before its hold did, or a commit was refused and rolled back.
 
-    Another request of this user may have run meanwhile, and part of this block has run.
+    Another request of this user may have run meanwhile, and part of this hold has run.
     """
 
 
 class LockUsageError(UserLockError):
     """The program or its set-up is wrong, and retrying won't help."""
+
+
+class LockClosed(LockUsageError, LockUnavailable):
+    """This hold did not run, because its `UserLock` is closed.
+
+    Another process can serve the request, so adapters treat this as they do an outage.
+    """
+
+    def __init__(self, message: str = "this UserLock is closed", **facts: Any) -> None:
+        super().__init__(message, **facts)
 
 
 class BadKey(LockUsageError):

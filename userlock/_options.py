@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from itertools import islice
+from math import inf
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
@@ -46,9 +47,7 @@ class Options(NamedTuple):
     resources: frozenset[str] | None = None
     shared: bool = False
     label: str = ""
-
-    def updated(self, changes: Mapping[str, Any]) -> "Options":
-        return tuple.__new__(Options, map(changes.get, self._fields, self))
+    within: float = inf  # the seconds that the request has left, whatever its `wait`
 
 
 def check_options(given: Mapping[str, object]) -> dict[str, Any]:
@@ -88,7 +87,7 @@ def _wait(name: str, value: object) -> float:
 
 
 def _cap(name: str, value: object) -> float:
-    return float("inf") if value is None else check_seconds(name, value)
+    return inf if value is None else check_seconds(name, value)
 
 
 def check_count(name: str, value: object) -> int:

@@ -1,6 +1,7 @@
 """Who a lock is for, and the Redis key that stands for them."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
@@ -11,7 +12,8 @@ from ._errors import LockUsageError
 Name: TypeAlias = str | int | UUID | Enum
 
 MAX_NAME_LENGTH = 256
-_BIG = 10**30
+MAX_USERS = 100  # of one hold
+MOST_USERS_READ = 10_000  # with repeats; an iterable may be endless
 _TOO_LONG = 10**MAX_NAME_LENGTH
 # A brace would move the helper keys to another cluster slot than the key's own.
 _ID_ESCAPES = str.maketrans({"%": "%25", "{": "%7B", "}": "%7D"})
@@ -31,14 +33,11 @@ class User:
     """The user's id, as text."""
 
     def __init__(self, region: Name, id: Name) -> None:
-        _set_region(self, region_text(region))
-        _set_id(self, name_text(id, "a user's id"))
+        object.__setattr__(self, "region", region_text(region))
+        object.__setattr__(self, "id", name_text(id, "a user's id"))
 
     def __str__(self) -> str:
         return f"{self.region}:{self.id}"
-
-
-_set_region, _set_id = vars(User)["region"].__set__, vars(User)["id"].__set__  # it is frozen
 
 
 class Guest(User):
@@ -63,10 +62,6 @@ def quoted(value: object) -> str:
 
 def name_text(value: object, what: str) -> str:
     """The one spelling of a region, an id or a resource."""
-    if type(value) is int and -_BIG < value < _BIG:
-        return str(value)
-    if type(value) is str and value.isascii() and 0 < len(value) <= MAX_NAME_LENGTH:
-        return value
     if isinstance(value, Enum):
         value = value.value
     if isinstance(value, str):
@@ -102,11 +97,6 @@ def prefix_text(value: object) -> str:
 
 
 def to_user(value: object, default_region: str | None) -> User:
-    if type(value) is int and default_region is not None and -_BIG < value < _BIG:
-        user = object.__new__(User)  # nothing is left to check, and this is the usual case
-        _set_region(user, default_region)
-        _set_id(user, str(value))
-        return user
     if isinstance(value, User):
         return value
     if isinstance(value, tuple) and len(value) == 2:
@@ -133,7 +123,19 @@ def guest_with(cookie: str, region: str | None) -> Guest:
 
 
 def key_of(prefix: str, user: User) -> str:
-    id_text = user.id
-    if not id_text.isalnum() and not isinstance(user, Guest):
-        id_text = id_text.translate(_ID_ESCAPES)
+    id_text = user.id if isinstance(user, Guest) else user.id.translate(_ID_ESCAPES)
     return f"{prefix}:{user.region}:{id_text}"
+
+
+def by_key(given: Iterable[object], prefix: str, default_region: str | None) -> dict[str, User]:
+    """The users of one hold. It reads no further than the limits."""
+    users: dict[str, User] = {}
+    for count, each in enumerate(given):
+        user = to_user(each, default_region)
+        users[key_of(prefix, user)] = user
+        if len(users) > MAX_USERS or count >= MOST_USERS_READ:
+            raise LockUsageError(
+                f"one hold takes at most {MAX_USERS} users, from a list of at most "
+                f"{MOST_USERS_READ:,} entries, and this has more"
+            )
+    return users

@@ -7,20 +7,21 @@ from itertools import chain
 from math import inf
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from ._api.block import Block
-from ._api.lease import Lease
+from ._api.hold import Hold
 from ._api.lock import UserLock
-from ._api.ownership import PortableHoldings, owned, with_holdings
-from ._api.rule import Rule
-from ._api.rules import Rules
-from ._api.run import Run, Transport, call_once, start_run
-from ._api.transaction import Transaction
-from ._database.base import BaseDatabase
-from ._errors import BadKey, LockBusy, LockUnavailable
+from ._errors import BadKey, LockBusy, LockUnavailable, LockUsageError
+from ._handlers.call import Call
+from ._handlers.rule import Rule
+from ._handlers.rules import Rules
+from ._leases.lease import Lease
+from ._leases.ownership import PortableHoldings, owned, with_holdings
 from ._log import log_sparingly
 from ._mode import Mode
 from ._runtime.finalizers import call_in_finalizer, watch_for_drop
 from ._runtime.watched_exit import WatchedExit
+from ._sql.database import BaseDatabase
+from ._sql.run import Run, Transport, call_once, start_run
+from ._sql.transaction import Transaction
 from ._user import UserLike
 
 __all__ = ["BadKey", "BaseDatabase", "Rule", "Rules", "Run", "Transaction", "Transport", "Turn"]
@@ -37,15 +38,15 @@ class Turn:
     """
 
     def __init__(self) -> None:
-        self._blocks: list[Block[Mapping[str, Lease]]] = []
-        self._entered = self._passed_on = self._ended = False
+        self._holds: list[Hold[Mapping[str, Lease]]] = []
+        self._entered = self._passed_on = self._ended = self._may_run = False
         self._exit_watch: object = None
         self.leases: tuple[Lease, ...] = ()
         """A `Lease` for each user that was taken. It is empty if anonymous or read-only."""
         self.refused = False
         """Whether `take` has answered through its `on_refusal`."""
         self._run: Run | None = None
-        self._request: tuple[Any, ...] | None = None  # what the last `take` has locked
+        self._request: tuple[BaseDatabase | None, list[Lease], Call] | None = None
         self._stream: Generator[Any, Any, Any] | None = None  # what `cover` runs
         self._holdings = PortableHoldings()
         self._holdings.resume()
@@ -80,16 +81,19 @@ class Turn:
         With `on_refusal`, a `LockBusy` or `LockUnavailable` is not raised. Instead `refused` is
         set, and what `on_refusal(error)` gives is returned. The handler must not run then.
         """
+        self._may_run = False
         try:
-            block = locks._planner.plan(rule, user, args, kwargs or {}, within)
-            if block is not None:
-                # Inside another block, the caller's open transaction is that block's work.
-                if locks._database is not None and block._users and not owned():
-                    block.settle_mode()  # first, since a mode hook may read rows as well
-                    locks._database.drop_stale(block._users.values())
-                self._blocks.append(block)  # first, so that no interrupt can come between the two
-                self.leases += tuple([each for each in block.__enter__().values() if each.user])
-                self._request = (locks._database, block.leases_in_order(), rule, args, kwargs or {})
+            call = Call(rule, args, kwargs or {})
+            hold = locks._hold_for(call, user, within)
+            if hold is not None:
+                # Inside another hold, the caller's open transaction is that hold's work.
+                if locks._database is not None and hold._users and not owned():
+                    hold.settle_mode()  # first, since a mode hook may read rows as well
+                    locks._database.drop_stale(hold._users.values())
+                self._holds.append(hold)  # first, so that no interrupt can come between the two
+                self.leases += tuple([each for each in hold.__enter__().values() if each.user])
+                self._request = (locks._database, hold.leases_in_order(), call)
+            self._may_run = True
         except (LockBusy, LockUnavailable) as refusal:
             if on_refusal is None:
                 raise
@@ -104,12 +108,13 @@ class Turn:
 
         Then it returns the first request's result, or raises `AnswerLost` or `KeyReused`. A
         `recover` is called with the arguments that `take` got, or else by `recovering(recover)`.
+        Unless `take` has succeeded, or once the turn has ended, it raises `LockUsageError`.
         """
+        self._refuse_unless_taken()
         if self._request is None:
             return handler()
-        args, kwargs = self._request[3:]
         run = start_run(*self._request)
-        result: T = call_once(run, handler, recovering or (lambda f: f(*args, **kwargs)))
+        result: T = call_once(run, handler, recovering or self._request[2].read)
         return result
 
     def start_run(self, transport: Transport) -> Run | None:
@@ -118,10 +123,10 @@ class Turn:
         Use it after `take`, in place of `call`. It returns a `Run` that says what to do, or None
         for a request without a key. It may raise `BadKey`, `AnswerLost` or `KeyReused`.
         """
+        self._refuse_unless_taken()
         if self._request is None:
             return None
-        database, leases, rule, args, kwargs = self._request
-        self._run = start_run(database, leases, rule, args, kwargs, transport)
+        self._run = start_run(*self._request, transport)
         return self._run
 
     def cover(self, body: Iterable[T]) -> Generator[T, Any, Any]:
@@ -165,8 +170,13 @@ class Turn:
         self._holdings.end()
         if self._run is not None:  # a block outside this turn may go on
             self._run._detach()
-        for block in self._blocks:
-            block.__exit__(None, None, None)
+        for hold in self._holds:
+            hold.__exit__(None, None, None)
+
+    def _refuse_unless_taken(self) -> None:
+        if self._ended or not self._may_run:
+            why = "has ended" if self._ended else "has not got its lock from take()"
+            raise LockUsageError(f"this Turn {why}, so its handler must not run")
 
     def _finish(self, *, is_own_request: bool = True) -> None:
         """End the turn, and first give its receipt to the changes that are not flushed yet."""
@@ -191,8 +201,8 @@ class Turn:
         __exit__ = WatchedExit(_exit)
 
     def _abandon(self, _: object = None) -> None:
-        for block in self._blocks:
-            block._abandon()
+        for hold in self._holds:
+            hold._abandon()
 
     def __del__(self) -> None:
         try:

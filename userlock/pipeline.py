@@ -165,7 +165,7 @@ class LockBehavior:
     def _rule(self, kind: type, handler: Callable[[Any], Any], label: str = "") -> Rule:
         label = label or name_of(handler)
         rule = Rule(label, *self._rules.marked(kind.__name__), kind, handler)
-        if rule._options["label"] == label:  # handlers may all be named `handle`
+        if rule._label == label:  # handlers may all be named `handle`
             rule._key_scope = [kind.__qualname__]
         return rule
 

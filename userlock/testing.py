@@ -10,16 +10,16 @@ from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack
 import redis
 
 from ._acquisition.acquisition import Loss
-from ._api.lease import Lease
 from ._api.lock import UserLock
-from ._database.versions import Versions
 from ._errors import LockUsageError
 from ._events import Event, EventKind
+from ._leases.lease import Lease
 from ._mode import Mode
 from ._options import HoldOptions
 from ._outage import Decision
 from ._runtime.clock import now
 from ._runtime.parker import parker_for_caller
+from ._sql.versions import Versions
 from ._stores.base import Failed, Request, Store, StoreDown
 from ._stores.waiters import wake_all
 from ._user import UserLike
@@ -58,9 +58,9 @@ def held_by_other(
         **options,
     }
     # In an empty context, so that the test is a stranger to it.
-    block: Any = locks.hold(user, **settings)
-    block._mode = Mode.ENFORCE  # whatever the lock's own
-    lease: Lease = Context().run(block.__enter__)
+    hold: Any = locks.hold(user, **settings)
+    hold._mode = Mode.ENFORCE  # whatever the lock's own
+    lease: Lease = Context().run(hold.__enter__)
     try:
         yield lease
     finally:

@@ -9,7 +9,7 @@ import pytest
 from tests.support import OTHER, USER, is_free, until, until_queued, was_granted
 from tests.support.actors import Holder, Task, visit
 from userlock import LockLost, LockTimeout, LockUsageError, WouldDeadlock
-from userlock._api import ownership
+from userlock._leases import ownership
 
 
 def test_an_inner_release_ends_only_its_own_level(locks):

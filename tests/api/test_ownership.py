@@ -12,7 +12,7 @@ from tests.support import OTHER, USER, is_free, until
 from tests.support.actors import Task, visit
 from tests.support.interrupts import Interrupter
 from userlock import LockTimeout, LockUsageError, WouldDeadlock
-from userlock._api import ownership
+from userlock._leases import ownership
 from userlock.adapter import Rule, Turn
 from userlock.testing import held_by_other, wait_until_queued
 
@@ -184,3 +184,19 @@ def test_a_turn_can_answer_its_own_refusal(locks):
     with Turn() as turn:
         assert turn.take(locks, Rule("request"), lambda: USER, on_refusal=type) is None
         assert (turn.refused, turn.leases[0].locked) == (False, True)
+
+
+@pytest.mark.parametrize("after", ["nothing", "a refusal", "a refusal that was raised", "its end"])
+def test_a_turn_without_its_lock_calls_no_handler(locks, after):
+    with Turn() as turn:
+        if after == "its end":
+            turn.take(locks, Rule("request"), lambda: USER)
+            turn.end()
+        elif after != "nothing":
+            on_refusal = type if after == "a refusal" else None
+            with held_by_other(locks, USER), suppress(LockTimeout):
+                turn.take(locks, Rule("request"), lambda: USER, within=0, on_refusal=on_refusal)
+        with pytest.raises(LockUsageError, match="must not run"):
+            turn.call(lambda: pytest.fail("it ran"))
+        with pytest.raises(LockUsageError, match="must not run"):
+            turn.start_run(None)

@@ -155,3 +155,16 @@ def test_at_most_a_hundred_users(locks):
 def test_all_are_released_in_one_round_trip(proxy, connect):
     visit_all(connect(proxy.url), USER, OTHER, THIRD)
     assert proxy.round_trips == 3 + 1
+
+
+@pytest.mark.parametrize(
+    ("endless", "read"),
+    [(itertools.count, 100), (lambda: itertools.repeat(7), 10_000)],
+    ids=["new users", "one user"],
+)
+def test_also_is_read_no_further_than_the_limit(connect, endless, read):
+    locks, seen = connect("memory://", region="KR"), []
+    others = (seen.append(each) or each for each in endless())
+    with pytest.raises(LockUsageError, match="at most 100 users, from a list of at most 10,000"):
+        locks.guard(lambda: pytest.fail("it ran"), user=lambda: "ann", also=lambda: others)()
+    assert len(seen) == read

@@ -15,14 +15,14 @@ def break_the_lock():
 
 def break_the_commit_check():
     """A commit overlooks a rival's."""
-    from userlock._database.versions import Versions
+    from userlock._sql.versions import Versions
 
     replace(Versions, "is_unchanged", lambda *_: True)
 
 
 def break_the_receipt():
     """The receipt is kept only with the answer, and not with the handler's own commit."""
-    from userlock._api import transaction
+    from userlock._sql import transaction
 
     check = transaction.check_commit
     replace(transaction, "check_commit", lambda driver, blocks, _: check(driver, blocks, {}))

@@ -6,7 +6,7 @@ from importlib.util import resolve_name
 
 from tests.support.manual import ROOT
 
-LAYERS = ["_cli", "_api", "_database", "_acquisition", "_stores", "_runtime"]
+LAYERS = ["_cli", "_api", "_sql", "_handlers", "_leases", "_acquisition", "_stores", "_runtime"]
 
 
 def imports_under(folder, top):

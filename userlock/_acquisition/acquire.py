@@ -7,6 +7,7 @@ from os import getpid
 from .._contender import Contender
 from .._errors import (
     LockBusy,
+    LockClosed,
     LockTimeout,
     LockUnavailable,
     LockUsageError,
@@ -25,36 +26,43 @@ from .manager import LockManager
 from .refusals import busy_error, in_the_way
 from .retrying import Blocked, retry
 from .states import OVER, Step
+from .wait import Wait
 
 
 class Acquirer(Waiter):
-    """Gets one acquisition into its block. Other threads only wake it.
+    """Gets one acquisition into its hold, and ends there. Other threads only wake it.
 
     `is_in_order` is given if the caller may hold a lock whose key sorts after this one's. It says
-    whether waiting is safe from deadlock.
+    whether waiting is safe from deadlock. `before_sleep` is called once, if it comes to waiting.
     """
 
     def __init__(
         self,
         manager: LockManager,
         acquisition: Acquisition,
-        started: float,
+        wait: Wait,
         is_in_order: Callable[[], bool] | None,
+        before_sleep: Callable[[], None] | None = None,
     ) -> None:
         self._manager = manager
         self._acquisition = acquisition
-        self._started = started
-        self._deadline = started + acquisition.options.wait
+        self._wait = wait
+        self._started, self._deadline = wait.started, wait.deadline
         self._is_in_order = is_in_order
+        self._before_sleep = before_sleep
         self.request = acquisition.request
         self._last: Answer | None = None  # to the last try, also if that failed
 
-    def acquire(self, earlier_outage: StoreError | LockUsageError | None) -> None:
-        """Return once the acquisition has entered. On an error, the caller must give it up.
+    def acquire(self) -> None:
+        """Return once the acquisition has entered. On an error, the caller must give it up."""
+        if self._acquisition.mode is Mode.ENFORCE:
+            self._wait_for_lock(self._wait.outage)
+        else:
+            self._run_regardless(self._wait.outage)
+        self._wait.outage = self._acquisition.outage
 
-        `earlier_outage` is the one under which the block's previous user failed open. Past their
-        common deadline it stands in for a try, which would cost each user another timeout.
-        """
+    def _wait_for_lock(self, earlier_outage: StoreError | LockUsageError | None) -> None:
+        """Past the deadline, `earlier_outage` stands in for a try, which would cost a timeout."""
         waiters, token = self._manager.waiters, self.request.token
         try:
             waiters[token] = self  # first, since a wake-up can overtake the reply
@@ -62,8 +70,8 @@ class Acquirer(Waiter):
             # The first try is made here: tenacity would add a fifth to an uncontended hold.
             blocked = self._try(Failed(earlier_outage) if earlier_outage and is_known else None)
             if blocked:
-                pace, sleep = self._manager.retry_wait, self.sleep
-                blocked = retry(self._try, blocked, self._deadline, pace, sleep)
+                pace = self._manager.retry_wait
+                blocked = retry(self._try, blocked, self._deadline, pace, self._sleep)
         finally:
             waiters.pop(token, None)
         if blocked and blocked.failure:
@@ -71,8 +79,15 @@ class Acquirer(Waiter):
         if blocked:
             raise self._refusal(LockTimeout, blocked.holders)
 
-    def run_regardless(self, earlier_outage: StoreError | LockUsageError | None) -> None:
-        """In place of `acquire`, for the modes that never wait: OBSERVE tries once, and OFF not."""
+    def _sleep(self, seconds: float) -> None:
+        if (before_sleep := self._before_sleep) is not None:
+            ends_at, self._before_sleep = now() + seconds, None
+            before_sleep()
+            seconds = ends_at - now()
+        self.sleep(seconds)
+
+    def _run_regardless(self, earlier_outage: StoreError | LockUsageError | None) -> None:
+        """For the modes that never wait: OBSERVE tries once, and OFF not at all."""
         acquisition, manager = self._acquisition, self._manager
         self._deadline, self._is_in_order = self._started, None
         if acquisition.mode is Mode.OBSERVE:
@@ -230,7 +245,7 @@ class Acquirer(Waiter):
         if acquisition.process.pid != getpid():
             message = "the process forked during this wait, which stays the parent's"
         elif self._manager.closed:
-            message = "this UserLock was closed during the wait"
+            raise acquisition.error(LockClosed, "this UserLock was closed during the wait")
         elif acquisition.state in OVER:
             message = "another thread ended this request during its wait"
         else:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from .._errors import LockClosed
 from .._events import Listener
 from .._mode import Mode, ModeHook
 from .._options import Options
 from .._runtime.process import this_process
-from .._scope import WHOLE_USER, Scope
+from .._scope import Scope
 from .._stores import Backend
 from .._stores.base import Request
 from .._stores.per_server import PerServer
@@ -45,11 +46,14 @@ class LockManager:
         self.releaser = Releaser(lambda: self.store, self.renewers, self.reporter, timeout)
 
     def new_acquisition(self, key: str, user: User, options: Options, mode: Mode) -> Acquisition:
-        _, lease, max_hold, max_waiters, _, resources, shared, label = options
-        scope = Scope(resources, shared) if resources or shared else WHOLE_USER
-        token, lease = self._tokens.new(), lease if lease < max_hold else max_hold
-        request = Request(key, token, scope, label, lease, max_waiters, self._process.pid)
+        token, scope = self._tokens.new(), Scope(options.resources, options.shared)
+        lease, pid = min(options.lease, options.max_hold), self._process.pid
+        request = Request(key, token, scope, options.label, lease, options.max_waiters, pid)
         return Acquisition(request, user, options, mode, self.address, self._process)
+
+    def refuse_if_closed(self) -> None:
+        if self.closed:
+            raise LockClosed
 
     def restart_max_hold(self, acquisitions: Sequence[Acquisition], starts_at: float) -> None:
         for acquisition in acquisitions:

@@ -46,15 +46,6 @@ class Releaser:
         for acquisition in acquisitions:  # only now, as the next holder is waiting for the store
             self._clean_up(acquisition)
 
-    def release_one(self, acquisition: Acquisition) -> None:
-        """The same in fewer steps, for the end of nearly every block."""
-        if acquisition.outage is not None or (release := acquisition.pending_release()) is None:
-            self.release([acquisition])
-            return
-        if (answers := self._store().release([release])) != [True]:
-            self._follow_up([acquisition], [release], answers)
-        self._clean_up(acquisition)
-
     def release_later(self, acquisition: Acquisition) -> None:
         """Leave all of it to the background. This waits for no store, and takes no mutex."""
         self._background[acquisition.server].put(acquisition)

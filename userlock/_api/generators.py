@@ -6,26 +6,26 @@ from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any, TypeAlias
 
-from .ownership import PortableHoldings, with_holdings
+from .._leases.ownership import PortableHoldings, with_holdings
 
 AnyGenerator: TypeAlias = Generator[Any, Any, Any]
 
 
 def locked_when_iterated(
-    block: AbstractContextManager[object], make: Callable[[], AnyGenerator]
+    hold: AbstractContextManager[object], make: Callable[[], AnyGenerator]
 ) -> AnyGenerator:
     # The handler's generator is made last. The garbage collector mostly finalizes a cycle oldest
     # first, and the handler's clean-up should run inside its wrappers.
     def inside() -> AnyGenerator:
-        with block:
+        with hold:
             return (yield from make())
 
     return with_holdings(inside, PortableHoldings())
 
 
-def locked_from_now(block: AbstractContextManager[object], generator: AnyGenerator) -> AnyGenerator:
+def locked_from_now(hold: AbstractContextManager[object], generator: AnyGenerator) -> AnyGenerator:
     def inside() -> AnyGenerator:
-        with block:
+        with hold:
             yield
             return (yield from generator)
 

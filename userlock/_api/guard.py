@@ -1,31 +1,42 @@
-"""The decorator: finding a call's users, and running it in their block."""
+"""The decorator: it runs each call of a handler in a hold of the call's users."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from .._errors import LockUsageError
+from .._handlers.call import Call
+from .._handlers.markers import ATTRIBUTE, UNMARKED, Marker, marker_of
+from .._handlers.parameters import Parameters
+from .._handlers.rule import Rule
+from .._sql.database import BaseDatabase
+from .._sql.run import NEEDS_DATABASE, call_once, start_run
 from .._user import MAX_NAME_LENGTH
-from .block import Block
 from .generators import GeneratorFunction, locked_from_now, locked_when_iterated
-from .markers import ATTRIBUTE, UNMARKED, Marker, marker_of
-from .planner import Planner
-from .rule import Rule
-from .run import NEEDS_DATABASE, call_once, start_run
+from .hold import Hold
 
 Handler: TypeAlias = Callable[..., Any]
 
 _CONTEXT_MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
 
 
-def guarded(handler: Any, planner: Planner, user: Handler | str | None, own: Marker) -> Any:
+class _Locks(Protocol):
+    """What a guard needs of its `UserLock`."""
+
+    _database: BaseDatabase | None
+    _modules_by_label: dict[str, str]
+
+    def _hold_for(self, call: Call, user: Callable[[], object] | str) -> Hold[Any] | None: ...
+
+
+def guarded(handler: Any, locks: _Locks, user: Handler | str | None, own: Marker) -> Any:
     """Wrap `handler`. `own` has the guard's options, and a marker's win over them."""
     if isinstance(handler, staticmethod | classmethod):
-        return type(handler)(guarded(handler.__func__, planner, user, own))
-    return _Guard(handler, planner, user, own).wrapper
+        return type(handler)(guarded(handler.__func__, locks, user, own))
+    return _Guard(handler, locks, user, own).wrapper
 
 
 def label_from(qualified_name: str) -> str:
@@ -37,51 +48,20 @@ def name_of(handler: Handler) -> str:
     return label_from(getattr(named, "__qualname__", type(named).__qualname__))
 
 
-class _GuardRule(Rule):
-    """A guard sees its handler's real call, so it is stricter than an adapter."""
-
-    __slots__ = ("_read", "marker")
-
-    _asks_also_if_anonymous = True  # a call without a user fails if also= names anybody
-
-    def __init__(self, label: str, own: Marker, marker: Marker, read: Handler) -> None:
-        super().__init__(label, own, marker)
-        if self._once and self._once._key is None and self._once is marker.once:
-            self._once = own.once  # a Once without a key is for an adapter's header
-        self.marker = marker
-        self._read = read
-
-    def _argument(
-        self,
-        name: str,
-        args: Sequence[object],
-        kwargs: Mapping[str, object],
-        may_be_none: bool = False,
-    ) -> object:
-        if (argument := self._read(name, args, kwargs)) is None and not may_be_none:
-            raise LockUsageError(
-                f"{self._options['label']!r} was called with {name}=None, which names no user; "
-                "to allow anonymous calls, give guard a callable as user="
-            )
-        return argument
-
-    def _as_user(self, argument: object) -> object:
-        return argument
-
-
 class _Guard:
     def __init__(
-        self, handler: Handler, planner: Planner, user: Handler | str | None, own: Marker
+        self, handler: Handler, locks: _Locks, user: Handler | str | None, own: Marker
     ) -> None:
         if not callable(handler) or inspect.isclass(handler):
             raise LockUsageError(
                 f"guard wraps a function, not {handler!r}; name the user with guard(user=...)"
             )
         self._handler = handler
-        self._planner = planner
+        self._locks = locks
         self._user = user
         self._own = own
         self._label = name_of(handler)
+        self._parameters = Parameters(handler)
 
         for body in (handler, type(handler).__call__):
             if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
@@ -91,69 +71,80 @@ class _Guard:
         self._hides_generator = any(
             test(inner) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         )
-        marker = marker_of(handler)
-        if user is None and not marker.read_only:
-            raise LockUsageError(
-                f"nothing says whose lock {self._label!r} takes: "
-                "pass user= to guard, or identify= to UserLock"
-            )
-        self._rule = self._rule_with(marker)
-        sources = [user, *own.also, *marker.also]
-        if once := self._rule._once:
-            if planner.database is None:
-                raise LockUsageError(NEEDS_DATABASE)
-            if once._key is None:
-                raise LockUsageError(f"the Once of {self._label!r} needs a key")
-            sources += [once._key, once._payload]
-            if "label" not in {**own.options, **marker.options}:
-                self._refuse_second_owner_of_label()
-        for source in sources:
-            if isinstance(source, str):
-                self._check_parameter(source)
-
+        self._adopt(marker := marker_of(handler))
         self.wrapper = self._new_wrapper()
         functools.update_wrapper(self.wrapper, handler)
         if marker is not UNMARKED:
             setattr(self.wrapper, ATTRIBUTE, marker)
 
+    def _adopt(self, marker: Marker) -> None:
+        """Make the rule for the guard's options and this marker, and check it."""
+        rule = Rule(self._label, self._own, marker)
+        rule._is_guard, rule._parameters = True, self._parameters
+        if rule._once and rule._once._key is None and rule._once is marker.once:
+            rule._once = self._own.once  # a Once without a key is for an adapter's header
+        if self._user is None and not marker.read_only:
+            raise LockUsageError(
+                f"nothing says whose lock {self._label!r} takes: "
+                "pass user= to guard, or identify= to UserLock"
+            )
+        sources: list[object] = [self._user, *rule._also]
+        if once := rule._once:
+            if self._locks._database is None:
+                raise LockUsageError(NEEDS_DATABASE)
+            if once._key is None:
+                raise LockUsageError(f"the Once of {self._label!r} needs a key")
+            sources += [once._key, once._payload]
+            if not rule._has_own_label:
+                self._refuse_second_owner_of_label()
+        for name in [each for each in sources if isinstance(each, str)]:
+            if name not in self._parameters.single:
+                described = f"{self._label}{self._parameters.signature}"
+                raise LockUsageError(f"{name!r} is not a single parameter of {described}")
+        self._rule, self._marker = rule, marker
+
     def _new_wrapper(self) -> Handler:
         handler = self._handler
 
         def call_generator(*args: Any, **kwargs: Any) -> Any:
-            block = self._plan(args, kwargs)
-            make = functools.partial(handler, *args, **kwargs)
-            if block is None:
-                return make()
-            return locked_when_iterated(block, lambda: self._once(block, make, args, kwargs))
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            block = self._plan(args, kwargs)
-            if block is None:
+            call, hold = self._plan(args, kwargs)
+            if hold is None:
                 return handler(*args, **kwargs)
-            with block:
-                if self._rule._once is None:
-                    return self._cover(handler(*args, **kwargs), block)
-                make = functools.partial(handler, *args, **kwargs)
-                return self._cover(self._once(block, make, args, kwargs), block)
+            return locked_when_iterated(hold, lambda: self._run(call, hold))
+
+        def call_function(*args: Any, **kwargs: Any) -> Any:
+            call, hold = self._plan(args, kwargs)
+            if hold is None:
+                return handler(*args, **kwargs)
+            with hold:
+                return self._cover(self._run(call, hold), hold)
 
         if inspect.isgeneratorfunction(handler):
             wrapper = GeneratorFunction(handler)
             wrapper.call = call_generator
             return wrapper
-        return call
+        return call_function
 
-    def _once(self, block: Block[Any], call: Handler, args: Any, kwargs: Any) -> Any:
-        database, leases = self._planner.database, block.leases_in_order()
-        run = start_run(database, leases, self._rule, args, kwargs, guarded=self._handler)
-        return call_once(run, call, lambda recover: recover(*args, **kwargs))
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Hold[Any] | None]:
+        # The marker is read on each call, since it may stand above the guard.
+        if (marker := marker_of(self.wrapper)) is not self._marker:
+            self._adopt(marker)
+        call = Call(self._rule, args, kwargs)
+        user = "" if self._user is None else self._user  # a read-only handler needs none
+        source = user if isinstance(user, str) else functools.partial(call.read, user)
+        return call, self._locks._hold_for(call, source)
 
-    def _cover(self, result: object, block: Block[Any]) -> object:
+    def _run(self, call: Call, hold: Hold[Any]) -> Any:
+        run = start_run(self._locks._database, hold.leases_in_order(), call)
+        return call_once(run, functools.partial(call.read, self._handler), call.read)
+
+    def _cover(self, result: object, hold: Hold[Any]) -> object:
         """Some results are work that has yet to run. Keep that under the lock, or refuse it."""
         if isinstance(result, GeneratorType):
             if self._hides_generator and self._rule._once is None:
-                return locked_when_iterated(block.again(), lambda: result)
+                return locked_when_iterated(hold.again(), lambda: result)
             # The handler may have read what its generator writes, so there can be no gap.
-            return locked_from_now(block.again(), result)
+            return locked_from_now(hold.again(), result)
         if isinstance(result, CoroutineType):
             result.close()
         if isinstance(result, CoroutineType | AsyncGeneratorType):
@@ -165,38 +156,10 @@ class _Guard:
             )
         return result
 
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block[Any] | None:
-        # Read on each call, since a marker may stand above the guard.
-        if (marker := marker_of(self.wrapper)) is not self._rule.marker:
-            self._rule = self._rule_with(marker)
-        user = "" if self._user is None else self._user  # a read-only handler needs none
-        source = user if isinstance(user, str) else functools.partial(user, *args, **kwargs)
-        return self._planner.plan(self._rule, source, args, kwargs)
-
-    def _rule_with(self, marker: Marker) -> _GuardRule:
-        return _GuardRule(self._label, self._own, marker, self._argument)
-
-    def _argument(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        self._check_parameter(name)
-        bound = self._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return bound.arguments[name]
-
-    @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self._handler)
-
-    def _check_parameter(self, name: str) -> None:
-        parameter = self._signature.parameters.get(name)
-        if parameter is None or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            raise LockUsageError(
-                f"{name!r} is not a single parameter of {self._label}{self._signature}"
-            )
-
     def _refuse_second_owner_of_label(self) -> None:
         """A key belongs to a label, so a namesake in another module would share its answers."""
         module = getattr(self._handler, "__module__", "")
-        if (other := self._planner.modules_by_label.setdefault(self._label, module)) != module:
+        if (other := self._locks._modules_by_label.setdefault(self._label, module)) != module:
             raise LockUsageError(
                 f"{self._label!r} has once= in both {other} and {module}; give each a label="
             )

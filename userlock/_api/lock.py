@@ -1,9 +1,10 @@
 """`UserLock`, from which every hold and guard is made."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
+from math import inf
 from operator import itemgetter
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -12,9 +13,12 @@ from redis import Redis, RedisCluster
 from .._acquisition.manager import LockManager
 from .._acquisition.retrying import RetryWait
 from .._contender import Inspection
-from .._database.base import BaseDatabase
 from .._errors import LockUnavailable, LockUsageError
-from .._events import Event, Listener, check_listeners
+from .._events import Event, EventKind, Listener, check_listeners
+from .._handlers.call import Call
+from .._handlers.markers import Also, OnceLike, check_source, new_marker
+from .._leases.lease import Lease
+from .._leases.ownership import owned
 from .._mode import Mode, ModeHook, check_mode
 from .._options import (
     HoldOptions,
@@ -27,16 +31,23 @@ from .._options import (
 )
 from .._outage import Decision, Policy
 from .._runtime.process import PerProcess
+from .._sql.database import BaseDatabase
+from .._sql.transaction import unchecked
 from .._stores import Quorum, backend_for
 from .._stores.base import StoreError
-from .._user import Name, User, UserLike, guest_with, key_of, prefix_text, region_text, to_user
-from .block import ANONYMOUS, Block
+from .._user import (
+    Name,
+    User,
+    UserLike,
+    by_key,
+    guest_with,
+    key_of,
+    prefix_text,
+    region_text,
+    to_user,
+)
 from .guard import guarded, label_from
-from .lease import Lease
-from .markers import Also, OnceLike, check_source, new_marker
-from .ownership import owned
-from .planner import Planner
-from .transaction import unchecked
+from .hold import ANONYMOUS, Hold
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -132,10 +143,7 @@ class UserLock:
                 self._listeners,
             )
         )
-        self._defaults_by_caller: dict[str, Options] = {}
-        self._planner = Planner(
-            self._manager, database, self._emit, self._defaults, self._prefix, self._region
-        )
+        self._modules_by_label: dict[str, str] = {}  # of the guards that have once=
         self._closed = False
 
     @property
@@ -162,10 +170,10 @@ class UserLock:
         """
         settings = self._options_for_caller(options)
         if user is None:
-            return Block(self._manager, self._database, {}, settings, itemgetter(ANONYMOUS))
+            return Hold(self._manager, self._database, {}, settings, itemgetter(ANONYMOUS))
         user = to_user(user, self._region)
         key = key_of(self._prefix, user)
-        return Block(self._manager, self._database, {key: user}, settings, itemgetter(key))
+        return Hold(self._manager, self._database, {key: user}, settings, itemgetter(key))
 
     def hold_all(
         self, *users: UserLike, **options: Unpack[HoldOptions]
@@ -177,11 +185,12 @@ class UserLock:
         """
         if not users:
             raise LockUsageError("hold_all needs at least one user")
+        distinct = by_key(users, self._prefix, self._region)
         keys = [self.key(user) for user in users]
-        return Block(
+        return Hold(
             self._manager,
             self._database,
-            self._planner.by_key(users),
+            distinct,
             self._options_for_caller(options),
             lambda leases: tuple([leases[key] for key in keys]),
         )
@@ -233,7 +242,7 @@ class UserLock:
         if user is None and (identify := self._identify) is not None:
             user = lambda *_, **__: identify()  # noqa: E731
         own = new_marker(also, once, options)
-        decorate = partial(guarded, planner=self._planner, user=user, own=own)
+        decorate = partial(guarded, locks=self, user=user, own=own)
         return decorate if handler is None else decorate(handler)
 
     def current(self) -> Lease | None:
@@ -285,7 +294,8 @@ class UserLock:
         """
         key = self.key(user)
         try:
-            return self._manager().store.inspect(key)
+            (manager := self._manager()).refuse_if_closed()
+            return manager.store.inspect(key)
         except StoreError as failure:
             raise LockUnavailable(
                 f"could not inspect {key!r}: {failure}", user=to_user(user, self._region), key=key
@@ -310,17 +320,27 @@ class UserLock:
         return f"<UserLock {self._prefix!r} on {self._backend.description}>"
 
     def _manager(self) -> LockManager:
-        if self._closed:
-            raise LockUsageError("this UserLock is closed; build a new one")
-        return self._managers.get()
+        manager = self._managers.get()
+        if self._closed:  # a forked child has a new manager
+            manager.closed = True
+        return manager
+
+    def _hold_for(
+        self, call: Call, user: Callable[[], object] | str, within: float = inf
+    ) -> Hold[Mapping[str, Lease]] | None:
+        """The hold of a guard or an adapter, or None for a read-only handler."""
+        rule = call.rule
+        if rule._read_only:
+            self._emit(Event(EventKind.READ_ONLY, label=rule._label))
+            return None
+        users = by_key(call.users(user), self._prefix, self._region)
+        options = self._defaults._replace(**rule._options, within=within)
+        return Hold(self._manager, self._database, users, options, dict)
 
     def _emit(self, event: Event) -> None:
         if self._listeners:
             self._managers.get().reporter.emit(event)
 
     def _options_for_caller(self, given: HoldOptions) -> Options:
-        name = sys._getframe(2).f_code.co_qualname
-        if (options := self._defaults_by_caller.get(name)) is None:
-            options = self._defaults._replace(label=label_from(name))
-            self._defaults_by_caller[name] = options
-        return options.updated(check_options(given)) if given else options
+        label = label_from(sys._getframe(2).f_code.co_qualname)
+        return self._defaults._replace(**{"label": label, **check_options(given)})

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from .._acquisition.acquisition import Loss
-from .._api.lease import Lease
 from .._api.lock import UserLock
+from .._leases.lease import Lease
 from .._runtime.clock import now
 from .._user import MAX_NAME_LENGTH, User
 from . import child

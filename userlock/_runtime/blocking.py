@@ -31,8 +31,19 @@ def may_block() -> bool:
     return greenlet is None or greenlet.parent is None or greenlet is not native.current_hub()
 
 
-def refuse_asyncio_task() -> None:
-    """To be called only while this thread has a running event loop."""
+def refuse_to_block_others() -> None:
+    """Raise if a wait here would stop the process's other requests."""
+    if asyncio._get_running_loop() is not None:
+        _refuse_asyncio_task()
+    # The locks that were imported before eventlet's patch would block all its green threads.
+    if native.is_patched_by_eventlet() and not native.IMPORTED_UNDER_EVENTLET:
+        raise LockUsageError(
+            "userlock was imported before eventlet.monkey_patch(); "
+            "patch before that import, or use gevent, for which the order does not matter"
+        )
+
+
+def _refuse_asyncio_task() -> None:
     # Greenlets share their thread's running loop, and the task may be another greenlet's.
     flags = [frame.f_code.co_flags for frame, _ in traceback.walk_stack(sys._getframe())]
     is_ours = not native.is_patched() or any(each & inspect.CO_COROUTINE for each in flags)
@@ -40,13 +51,4 @@ def refuse_asyncio_task() -> None:
         raise LockUsageError(
             "a hold inside an asyncio task would block the event loop; "
             "run the handler in a thread, for example with asyncio.to_thread()"
-        )
-
-
-def refuse_late_eventlet_patch() -> None:
-    """The locks that were imported before eventlet's patch would block all its green threads."""
-    if native.is_patched_by_eventlet() and not native.IMPORTED_UNDER_EVENTLET:
-        raise LockUsageError(
-            "userlock was imported before eventlet.monkey_patch(); "
-            "patch before that import, or use gevent, for which the order does not matter"
         )

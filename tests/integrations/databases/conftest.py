@@ -10,8 +10,8 @@ from tests.support.banks import BANKS, Base, new_engine
 from tests.support.databases import MySql, Postgres
 from tests.support.manual import ROOT
 from userlock import UserLock
-from userlock._database.driver import Driver
-from userlock._database.prepared import Prepared
+from userlock._sql.driver import Driver
+from userlock._sql.prepared import Prepared
 from userlock.integrations.sqlalchemy import Database
 
 # Django's default for MySQL is READ COMMITTED, and the server's own is REPEATABLE READ.

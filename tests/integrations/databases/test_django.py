@@ -299,7 +299,7 @@ def test_a_begin_that_failed_does_not_end_the_checks(bank, rival):
 @pytest.mark.parametrize("driver_can_tell", [True, False], ids=["PyMySQL", "as mysqlclient"])
 def test_a_stored_procedure(bank, db, monkeypatch, driver_can_tell):
     if not driver_can_tell:
-        monkeypatch.setattr("userlock._database.driver.Driver.is_in_transaction", lambda _: None)
+        monkeypatch.setattr("userlock._sql.driver.Driver.is_in_transaction", lambda _: None)
     db.sql("DROP PROCEDURE IF EXISTS pay")
     db.sql(
         "CREATE PROCEDURE pay() BEGIN UPDATE wallets SET gold = gold + 1; SELECT 1; SELECT 2; END"

@@ -14,7 +14,7 @@ from werkzeug import Client
 from tests.support.actors import Task
 from tests.support.banks import Wallet, new_engine
 from userlock import AnswerLost, KeyReused, LockLost, LockUsageError, Once, locking
-from userlock._api import transaction
+from userlock._sql import transaction
 from userlock.integrations.sqlalchemy import Database
 from userlock.integrations.wsgi import UserLockMiddleware
 from userlock.pipeline import LockBehavior, Pipeline

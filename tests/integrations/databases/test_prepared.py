@@ -5,7 +5,7 @@ from sqlalchemy import create_engine, text
 
 from tests.support.databases import PSYCOPG
 from userlock import LockLost, LockUsageError, UserLock
-from userlock._database import versions
+from userlock._sql import versions
 from userlock.integrations.sqlalchemy import Database
 
 pytestmark = [

@@ -8,7 +8,7 @@ import pytest
 from tests.support import until
 from tests.support.actors import Task
 from userlock import LockLost, LockUsageError
-from userlock._database import versions
+from userlock._sql import versions
 from userlock.testing import lose, outage, rival_commit
 
 
@@ -293,7 +293,7 @@ def test_a_test_can_stage_a_rivals_commit(bank, connect):
 
 
 def test_pruning_deletes_only_what_is_old(bank, rival, db, monkeypatch):
-    monkeypatch.setattr("userlock._database.pruning.BATCH", 2)
+    monkeypatch.setattr("userlock._sql.pruning.BATCH", 2)
     for user in range(5):
         rival(user)
     db.sql("UPDATE userlock_versions SET written_at = written_at - 7 * 86400 - 60")

@@ -8,7 +8,7 @@ from tests.support import PATIENCE, until
 from tests.support.actors import Task
 from tests.support.databases import PgBouncer, find_program
 from userlock import LockLost, LockUsageError
-from userlock._database import versions
+from userlock._sql import versions
 
 
 def in_thread(bank, function, *arguments):

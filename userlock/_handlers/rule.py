@@ -1,13 +1,11 @@
-"""What the markers say about one handler, and how its users are read from a call."""
+"""What the markers say about one handler."""
 
-import inspect
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._errors import LockUsageError
 from .._once import Once
 from .._user import MAX_NAME_LENGTH
 from .markers import UNMARKED, Also, marker_of
+from .parameters import Parameters
 
 
 class Rule:
@@ -19,18 +17,20 @@ class Rule:
     taken whatever the markers say.
     """
 
-    __slots__ = ("_also", "_handler", "_key_scope", "_once", "_options", "_read_only")
-
-    # An adapter's `also=` may need a logged-in user, so it is not asked about an anonymous request.
-    _asks_also_if_anonymous = False
+    __slots__ = (
+        "_also", "_has_own_label", "_is_guard", "_key_scope", "_marked", "_once", "_options",
+        "_parameters", "_read_only",
+    )  # fmt: skip
 
     def __init__(self, label: str, *marked: object, read_only: bool = False) -> None:
-        self._handler: Any = marked[-1] if marked else None
-        self._options: dict[str, Any] = {"label": label[:MAX_NAME_LENGTH]}
+        self._marked = marked
+        self._parameters = Parameters(marked[-1] if marked else None)
+        self._options: dict[str, Any] = {}
         self._also: list[Also] = []
         self._key_scope: list[str] = []  # tells apart handlers whose labels may be the same
         self._once: Once | None = None
         self._read_only = False
+        self._is_guard = False  # a guard sees its handler's real call, so it can be stricter
         for marker in map(marker_of, marked):
             if marker is not UNMARKED:
                 self._read_only = marker.read_only
@@ -43,6 +43,8 @@ class Rule:
                 self._also += [each for each in inherited.also if each not in self._also]
                 self._once = self._once or inherited.once
         self._read_only |= read_only
+        self._has_own_label = "label" in self._options
+        self._options.setdefault("label", label[:MAX_NAME_LENGTH])
 
     @property
     def kind(self) -> str:
@@ -52,24 +54,7 @@ class Rule:
         is_scoped = self._options.get("resources") or self._options.get("shared")
         return "scoped" if is_scoped else "locked"
 
-    def _argument(
-        self,
-        name: str,
-        args: Sequence[object],
-        kwargs: Mapping[str, object],
-        may_be_none: bool = False,
-    ) -> object:
-        """The value of the handler's parameter that `user=`, `also=` or `once=` names."""
-        if name in kwargs:
-            return kwargs[name]
-        signature = inspect.signature(self._handler)
-        bound = signature.bind_partial(*args)
-        bound.apply_defaults()
-        if bound.arguments.get(name) is None and not (may_be_none and name in signature.parameters):
-            label = self._options["label"]
-            raise LockUsageError(f"{label!r} was called without a value for {name!r}")
-        return bound.arguments.get(name)
-
-    def _as_user(self, argument: object) -> object:
-        """A (region, id) pair reaches a job as a list, by way of JSON."""
-        return tuple(argument) if isinstance(argument, list) else argument
+    @property
+    def _label(self) -> str:
+        label: str = self._options["label"]
+        return label

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack
 from .._errors import LockUsageError
 from .._once import Once, to_once
 from .._options import HoldOptions, check_callable, check_options
-from .._user import User, UserLike
+from .._user import UserLike
 
 T = TypeVar("T")
 
@@ -70,15 +70,6 @@ def check_source(name: str, source: object) -> None:
     """`user=` and `also=` each name a parameter, or are called with the handler's arguments."""
     if source is not None and not isinstance(source, str):
         check_callable(name, source)
-
-
-def listed_users(others: object) -> list[object]:
-    """What `also=` gave, if it is a list of users."""
-    # Given a default region, the pair ("KR", 7) would pass for two bare ids and lock neither.
-    is_pair = isinstance(others, tuple) and not all(isinstance(o, User | tuple) for o in others)
-    if is_pair or isinstance(others, str | bytes) or not isinstance(others, Iterable):
-        raise LockUsageError(f"also= must give a list of users, not {others!r}")
-    return list(others)
 
 
 def _mark(handler: T, marker: Marker) -> T:

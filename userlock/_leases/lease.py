@@ -1,19 +1,18 @@
-"""What a block knows about its lock."""
+"""What a hold knows about its lock."""
 
 from collections.abc import Sequence
-from os import getpid
+from typing import Any
 
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
 from .._acquisition.states import State
-from .._database.versions import Versions
 from .._mode import Mode
 from .._runtime.blocking import Reentered, may_block
 from .._user import User
 
 
 class Lease:
-    """One block's hold on one user, as `UserLock.hold` gives it.
+    """One hold's share in one user's lock, as `UserLock.hold` gives it.
 
     Reading its properties never asks Redis.
     """
@@ -36,22 +35,22 @@ class Lease:
         self._owner = owner
         self._holdings = holdings  # its owner's open leases
         self._acquisition = acquisition  # None when anonymous
-        self._versions: Versions | None = None  # None unless its commits are checked
+        self._versions: Any = None  # its `Versions`, if its commits are checked
         self._waited = 0.0
         self._is_open = True
         self._is_covered = True  # False if it asked for more than the hold that it re-entered
-        self._left_intact = False  # it ended inside another block, so a later loss is not its own
+        self._left_intact = False  # it ended inside another hold, so a later loss is not its own
 
     @property
     def user(self) -> User | None:
-        """The `User` whose lock this is, or None if the block is anonymous."""
+        """The `User` whose lock this is, or None if the hold is anonymous."""
         return self._acquisition.user if self._acquisition else None
 
     @property
     def locked(self) -> bool:
-        """Whether the block has the lock that it asked for, right now.
+        """Whether the hold has the lock that it asked for, right now.
 
-        It is False if the block is anonymous, has failed open, or runs without that lock in the
+        It is False if the hold is anonymous, has failed open, or runs without that lock in the
         mode OBSERVE or OFF, and once the lease is released or lost.
         """
         if not self._is_open or self._acquisition is None or self.lost:
@@ -60,12 +59,12 @@ class Lease:
 
     @property
     def degraded(self) -> bool:
-        """Whether the block runs without the lock because Redis was down (it has failed open)."""
+        """Whether the hold runs without the lock because Redis was down (it has failed open)."""
         return self._acquisition is not None and self._acquisition.outage is not None
 
     @property
     def lost(self) -> bool:
-        """Whether the lease ended before its block did. Loss is final."""
+        """Whether the lease ended before its hold did. Loss is final."""
         if self._acquisition is None or self._left_intact or not self._acquisition.loss():
             return False
         self._manager.reporter.report_loss(self._acquisition)
@@ -76,7 +75,7 @@ class Lease:
         """A number that is greater for each later hold that conflicts with this one.
 
         Another system can use it to reject the writes of an earlier holder. It is None for a shared
-        hold, on a `Quorum`, and if the block started without the lock.
+        hold, on a `Quorum`, and if the hold started without the lock.
         """
         if self._acquisition is None or self._acquisition.options.shared:
             return None
@@ -96,7 +95,7 @@ class Lease:
             raise self._acquisition.lost_error()
 
     def release(self) -> None:
-        """End this block's hold early. It is safe to repeat, and raises no error of Redis."""
+        """Release this user early. It is safe to repeat, and raises no error of Redis."""
         release([self])
 
     def __repr__(self) -> str:
@@ -107,7 +106,7 @@ class Lease:
         return f"<Lease {self._acquisition.request.key!r} {state}>"
 
     def _check_may_go_on(self) -> None:
-        """With checked commits, a block that has lost its lock is safe until one is refused."""
+        """With checked commits, a hold that has lost its lock is safe until one is refused."""
         if self._versions is None:
             self.check()
         elif self._versions.is_refused:
@@ -118,7 +117,7 @@ class Lease:
         was_open, self._is_open = self._is_open, False
         self._holdings.pop(self, None)
         acquisition = self._acquisition
-        if acquisition is None or acquisition.process.pid != getpid():
+        if acquisition is None or acquisition.is_inherited:
             return None
         if acquisition.remove_lease(self):
             return acquisition
@@ -132,11 +131,6 @@ def release(leases: Sequence[Lease]) -> None:
     try:
         if not may_block():
             raise Reentered
-        if len(leases) == 1:
-            (lease,) = leases
-            if acquisition := lease._close():
-                lease._manager.releaser.release_one(acquisition)
-            return
         by_manager: dict[LockManager, list[Acquisition]] = {}
         for lease in leases:
             if acquisition := lease._close():

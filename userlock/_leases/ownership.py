@@ -175,7 +175,7 @@ def _adopt(holdings: Holdings, owner: object) -> None:
         if lease._owner is not owner and acquisition and acquisition.leases - leases.keys():
             message = (
                 f"this generator shares its hold on {acquisition.request.key!r} with another "
-                "block, so only the thread or greenlet that started it may resume it"
+                "hold, so only the thread or greenlet that started it may resume it"
             )
             raise_if_enforcing(acquisition.mode, acquisition.error(LockUsageError, message))
     for lease in leases:

@@ -4,8 +4,8 @@ import hashlib
 
 import pytest
 
-from userlock._database.statements import Kind, kind_of
-from userlock._database.versions import row_id
+from userlock._sql.statements import Kind, kind_of
+from userlock._sql.versions import row_id
 
 EXAMPLES = {
     Kind.READ: [

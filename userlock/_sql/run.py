@@ -1,20 +1,20 @@
 """Once: whether a request with a key runs, is replayed or is refused, and what is kept of it."""
 
 import inspect
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple
 
-from .._database.base import BaseDatabase
-from .._database.receipts import Found, Receipt
-from .._database.versions import row_id
 from .._errors import AnswerLost, BadKey, KeyReused, LockUsageError
 from .._events import Event, EventKind
+from .._handlers.call import Call
+from .._leases.lease import Lease
 from .._log import log
 from .._once import Codec, Once, digest_of, key_text
 from .._runtime.finalizers import watch_for_drop
-from .lease import Lease
-from .rule import Rule
+from .database import BaseDatabase
+from .receipts import Found, Receipt
+from .versions import row_id
 
 MAX_ANSWER = 2**20
 NEEDS_DATABASE = "once= keeps its receipts in your SQL database, so give the UserLock a database="
@@ -185,26 +185,18 @@ class Run:
 def start_run(
     database: BaseDatabase | None,
     leases: Sequence[Lease],
-    rule: Rule,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
+    call: Call,
     transport: Transport | None = None,
-    *,
-    guarded: Callable[..., Any] | None = None,
 ) -> Run | None:
     """None for an ordinary request. `leases` start with the user's own, if it has a user."""
-    once, label = rule._once or (transport and transport.once), rule._options["label"]
+    rule, read = call.rule, call.read
+    once, label = rule._once or (transport and transport.once), rule._label
     if not once:
         return None
     if database is None:
         raise LockUsageError(NEEDS_DATABASE)
     if not leases or (versions := leases[0]._versions) is None:
         return None
-
-    def read(source: Callable[..., object] | str) -> object:
-        if isinstance(source, str):
-            return rule._argument(source, args, kwargs, may_be_none=True)
-        return source(*args, **kwargs)
 
     if once._key is not None:
         key, scope = read(once._key), ["label", label, *rule._key_scope]
@@ -216,8 +208,8 @@ def start_run(
         if once._required and not (transport and transport.is_safe):
             raise BadKey("this request needs an idempotency key, and has none", label=label)
         return None
-    handler = inspect.unwrap(rule._handler if guarded is None else guarded)
-    origin = _Origin(once, key_text(key), scope, handler, is_guard=guarded is not None)
+    handler = inspect.unwrap(rule._parameters.handler)
+    origin = _Origin(once, key_text(key), scope, handler, rule._is_guard)
     if any(run._covers(origin) for run in versions.receipts.values()):
         return None
 

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from .._database import pruning, versions
-from .._database.commits import check_commit
-from .._database.driver import DIALECTS, Driver, is_missing_table
-from .._database.receipts import Found, Receipt
-from .._database.statements import Kind, kind_of
-from .._database.versions import Versions
 from .._errors import LockUsageError
+from .._leases.ownership import owned
 from .._mode import Mode, raise_if_enforcing
-from .ownership import owned
+from . import pruning, versions
+from .commits import check_commit
+from .driver import DIALECTS, Driver, is_missing_table
+from .receipts import Found, Receipt
+from .statements import Kind, kind_of
+from .versions import Versions
 
 _is_unchecked = ContextVar("userlock.unchecked", default=False)
 

@@ -1,7 +1,5 @@
-"""The `with` block: it takes its users in order, and leaves nothing behind on any way out."""
+"""One hold: it takes its users in order, and leaves nothing behind on any way out."""
 
-import sys
-from asyncio import _get_running_loop
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import inf
@@ -11,41 +9,33 @@ from .._acquisition.acquire import Acquirer
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
 from .._acquisition.states import State, Step
-from .._database.base import BaseDatabase
-from .._errors import LockBusy, LockUnavailable, LockUsageError
+from .._acquisition.wait import Wait
+from .._errors import LockBusy, LockClosed, LockUnavailable, LockUsageError
 from .._events import Event, EventKind
+from .._leases.lease import Lease, release, release_later
+from .._leases.ownership import Holdings, holdings_of, mode_of_outer_hold, owned
 from .._mode import Mode, ask, raise_if_enforcing
 from .._options import Options
-from .._runtime.blocking import (
-    Reentered,
-    may_block,
-    refuse_asyncio_task,
-    refuse_late_eventlet_patch,
-)
+from .._runtime.blocking import Reentered, may_block, refuse_to_block_others
 from .._runtime.clock import now
 from .._runtime.native import caller
 from .._runtime.watched_exit import WatchedExit
 from .._scope import Scope
-from .._stores.base import StoreError
+from .._sql.database import BaseDatabase
 from .._user import User
-from .lease import Lease, release, release_later
-from .ownership import Holdings, holdings_of, mode_of_outer_hold, owned
 
 T = TypeVar("T")
 
-ANONYMOUS = ""  # the key of the lease in a block without users
+ANONYMOUS = ""  # the key of the lease in a hold without users
 LISTENERS_PATIENCE = 60.0
-_ENFORCE = Mode.ENFORCE  # Python 3.11 is slow to find a member in its class
 _STRICTEST_FIRST = (Mode.ENFORCE, Mode.OBSERVE, Mode.OFF)
 
 
-class Block(Generic[T]):
-    """`users` is by key. `result` picks what `as` receives from the leases, also by key."""
+class Hold(Generic[T]):
+    """One `with` statement, one guarded call, or one `take` of an adapter.
 
-    __slots__ = (
-        "__weakref__", "_database", "_entered", "_exit_watch", "_is_again", "_leases", "_manager",
-        "_mode", "_options", "_result", "_users",
-    )  # fmt: skip
+    `users` is by key. `result` picks what `as` receives from the leases, also by key.
+    """
 
     def __init__(
         self,
@@ -89,12 +79,12 @@ class Block(Generic[T]):
     else:
         __exit__ = WatchedExit(_exit)
 
-    def again(self) -> "Block[T]":
-        """A block for those of this one's users that are not released yet."""
+    def again(self) -> "Hold[T]":
+        """A further hold of the users that this one has not released yet."""
         users = {key: user for key, user in self._users.items() if self._leases[key]._is_open}
-        block = Block(self._manager, self._database, users, self._options, self._result)
-        block._is_again = True
-        return block
+        hold = Hold(self._manager, self._database, users, self._options, self._result)
+        hold._is_again = True
+        return hold
 
     def leases_in_order(self) -> list[Lease]:
         """As its users were given, so the request's own comes first. Empty when anonymous."""
@@ -106,104 +96,74 @@ class Block(Generic[T]):
 
     def _take_all(self) -> None:
         manager, owner = self._manager(), caller()
-        if _get_running_loop() is not None or "eventlet" in sys.modules:
-            self._refuse_to_block_others(manager)
+        self._refuse_to_block_others(manager)
         mine = holdings_of(owner)
-        holdings = mine[-1]
+        holdings, leases = mine[-1], self._leases
         if not self._users:
             self._enter_anonymously(manager, owner, holdings)
-        elif len(self._users) > 1 or holdings.leases or len(mine) > 1:
-            self._take_in_order(manager, owner, mine)
-        elif not may_block():
-            raise Reentered
-        else:  # It has one user and the caller holds nothing, so there is no order to keep.
-            (key,) = self._users
-            if key > holdings.greatest_key:
-                holdings.greatest_key = key
-            mode = self._mode or manager.mode
-            if not isinstance(mode, Mode):
-                mode = self._choose_mode(manager)
-            acquisition = self._take(key, manager, owner, holdings, mode, now())
-            if manager.reporter.listeners:
-                _start_handlers_time(manager, [acquisition])
+            return
 
-    def _take_in_order(self, manager: LockManager, owner: object, mine: list[Holdings]) -> None:
         # 1. Re-enter what the caller holds. That can't wait, and its refusal costs no round trip.
-        leases, holdings = self._leases, mine[-1]
-        keys, is_nested = sorted(self._users), bool(holdings.leases) or len(mine) > 1
-        greatest_before = max([each.greatest_key for each in mine]) if is_nested else ""
+        keys = sorted(self._users)
+        greatest_before = max([each.greatest_key for each in mine])
         holdings.greatest_key = max(holdings.greatest_key, keys[-1])
-        if is_nested:
+        if greatest_before:
             keys = [key for key in keys if not self._reenter(key, manager, owner, mine)]
-        if keys and not may_block():
-            raise Reentered
 
         # 2. Take the others in the order of their keys, which everybody follows.
-        taken: list[Acquisition] = []
-        mode = self._mode or manager.mode
-        if not isinstance(mode, Mode) or (is_nested and self._mode is None):
-            mode = self._choose_mode(manager) if keys else Mode.ENFORCE
-        started = now()
-        for key in keys:
-            if taken:  # the wait for the next user does not count towards max_hold
+        if keys:
+            if not may_block():
+                raise Reentered
+            manager.refuse_if_closed()
+            mode = self._mode or self._choose_mode(manager)
+            taken: list[Acquisition] = []
+            wait = Wait(self._options)
+            for key in keys:
+                # The wait for the next user does not count towards the max_hold of the last.
                 manager.restart_max_hold(taken[-1:], inf)
-            is_in_order = None
-            if key <= greatest_before:
-                is_in_order = partial(_is_in_order, key, manager.namespace)
-            outage = taken[-1].outage if taken else None
-            taken.append(
-                self._take(key, manager, owner, holdings, mode, started, is_in_order, outage)
-            )
-
-        # 3. max_hold counts from when the last user is taken, less the time in listeners.
-        if len(taken) > 1 or (taken and manager.reporter.listeners):
+                may_be_out_of_order = key <= greatest_before
+                taken.append(self._take(key, manager, holdings, mode, wait, may_be_out_of_order))
             _start_handlers_time(manager, taken)
 
-        if len(leases) > 1:
-            # current() gives the newest lease. Reversed, that is the one of the user named first.
-            for key in reversed([*self._users]):
-                if key in keys:
-                    leases[key].check()  # it may have been lost during the wait for the next
-                leases[key]._check_may_go_on()
-                holdings.leases[leases[key]] = holdings.leases.pop(leases[key], None)
+        # 3. current() gives the newest lease. Reversed, that is the one of the user named first.
+        for key in reversed([*self._users]) if len(leases) > 1 else ():
+            if key in keys:
+                leases[key].check()  # it may have been lost during the wait for the next
+            leases[key]._check_may_go_on()
+            holdings.leases[leases[key]] = holdings.leases.pop(leases[key], None)
 
     def _take(
         self,
         key: str,
         manager: LockManager,
-        owner: object,
         holdings: Holdings,
         mode: Mode,
-        started: float,
-        is_in_order: Callable[[], bool] | None = None,
-        outage: StoreError | LockUsageError | None = None,
+        wait: Wait,
+        may_be_out_of_order: bool,
     ) -> Acquisition:
         acquisition = manager.new_acquisition(key, self._users[key], self._options, mode)
-        lease = Lease(manager, manager.namespace, owner, holdings.leases, acquisition)
+        lease = Lease(manager, manager.namespace, caller(), holdings.leases, acquisition)
         self._leases[key] = lease
         acquisition.leases.add(lease)
         if self._database is not None:
             lease._versions = self._database._versions_for(acquisition, manager.reporter)
         # This comes before the wait, as a hook or listener may take another lock.
         holdings.add(lease)
-        acquirer = Acquirer(manager, acquisition, started, is_in_order)
-        if mode is _ENFORCE:
-            acquirer.acquire(outage)
-        else:
-            acquirer.run_regardless(outage)
+        is_in_order = partial(_is_in_order, key, manager.namespace) if may_be_out_of_order else None
+        Acquirer(manager, acquisition, wait, is_in_order).acquire()
         lease._waited = acquisition.waited
         return acquisition
 
     def _refuse_to_block_others(self, manager: LockManager) -> None:
         try:
-            if _get_running_loop() is not None:
-                refuse_asyncio_task()
-            refuse_late_eventlet_patch()
+            refuse_to_block_others()
         except LockUsageError as error:  # a wait would block others, but only ENFORCE waits
             self._mode = self._mode or self._choose_mode(manager)
             raise_if_enforcing(self._mode, error)
 
     def _enter_anonymously(self, manager: LockManager, owner: object, holdings: Holdings) -> None:
+        if manager.closed and not owned(manager.namespace):
+            raise LockClosed
         lease = Lease(manager, manager.namespace, owner, holdings.leases, None)
         self._leases[ANONYMOUS] = lease
         holdings.add(lease)
@@ -251,6 +211,8 @@ class Block(Generic[T]):
         leases, is_busy = self._give_up(), isinstance(refusal, LockBusy)
         # With Redis down, waiting for the releases would only add a timeout.
         (release if is_busy else release_later)(leases)
+        if isinstance(refusal, LockClosed):
+            return
         kind = EventKind.BUSY if is_busy else EventKind.UNAVAILABLE
         holders = refusal.holders if isinstance(refusal, LockBusy) else ()
         about = (refusal.user, self._options.label, refusal.waited or 0.0, 0.0, refusal)
@@ -275,6 +237,7 @@ class Block(Generic[T]):
 
 
 def _start_handlers_time(manager: LockManager, taken: list[Acquisition]) -> None:
+    """max_hold counts from when the last user is taken, less the time in listeners."""
     starts_at = taken[-1].asked_at
     if manager.reporter.listeners:
         # The pause has a limit, or a listener that hangs would keep the lock for good.

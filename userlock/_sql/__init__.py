@@ -1,0 +1,1 @@
+"""What userlock does in a SQL database: checked commits and once."""
