@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from ._errors import LockUsageError
 from ._outage import Decision, Policy
+from ._scope import Scope
 from ._user import MAX_NAME_LENGTH, Name, name_text, quoted
 
 Seconds: TypeAlias = float | timedelta | str
@@ -48,6 +49,10 @@ class Options(NamedTuple):
     shared: bool = False
     label: str = ""
     within: float = inf  # the seconds that the request has left, whatever its `wait`
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.resources, self.shared)
 
 
 def check_options(given: Mapping[str, object]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
@@ -125,6 +126,22 @@ def guest_with(cookie: str, region: str | None) -> Guest:
 def key_of(prefix: str, user: User) -> str:
     id_text = user.id if isinstance(user, Guest) else user.id.translate(_ID_ESCAPES)
     return f"{prefix}:{user.region}:{id_text}"
+
+
+def keys_to_take(key: str, user: User) -> list[str]:
+    """The keys of a user's lock. The first is the one under which all its spellings queue.
+
+    A database finds the same row for "022" as for 22, so "022" also takes the key of 22.
+    It keeps its own key too, which other services know it by.
+    """
+    spellings = []
+    with suppress(ValueError):
+        spellings.append(str(int(user.id)))
+    for text in [each for each in (*spellings, user.id) if len(each) >= 32]:
+        with suppress(ValueError):
+            spellings.append(str(UUID(text)))
+    start = key.removesuffix(user.id.translate(_ID_ESCAPES))
+    return [*dict.fromkeys([*[start + each for each in spellings], key])]
 
 
 def by_key(given: Iterable[object], prefix: str, default_region: str | None) -> dict[str, User]:

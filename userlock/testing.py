@@ -87,7 +87,7 @@ def lose(locks: UserLock, user: UserLike) -> None:
 
     Leases in this process read `lost` at once. It raises `LockUsageError` if nobody holds the user.
     """
-    manager, key = locks._manager(), locks.key(user)
+    manager, key = locks._manager(), locks._keys_of(user)[0]
     running = [each for each in manager.table.running((manager.address, key)) if not each.loss()]
     store = manager.store.real if isinstance(manager.store, _Unreachable) else manager.store
     holders = store.inspect(key).holders
@@ -107,7 +107,7 @@ def rival_commit(locks: UserLock, user: UserLike) -> Iterator[None]:
     So the hold's next writing commit is refused with `LockLost`. Nothing is written to the database
     for the rival. It raises `LockUsageError` if `locks` has no `database=`.
     """
-    manager, key, database = locks._manager(), locks.key(user), locks._database
+    manager, key, database = locks._manager(), locks._keys_of(user)[0], locks._database
     if database is None:
         raise LockUsageError("rival_commit needs a UserLock that has a database=")
     versions_for = database._versions_for
@@ -148,7 +148,7 @@ def assert_runs_in_turn(
     that says why, unless both queue for the lock of `user` and neither loses it.
     """
     __tracebackhide__ = True
-    manager, key = locks._manager(), locks.key(user)
+    manager, key = locks._manager(), locks._keys_of(user)[0]
     calls: list[Future[R]] = []
     earlier = set(manager.waiters)
 

@@ -16,7 +16,7 @@ from .._runtime.mutex import synchronized
 from .._runtime.process import Process
 from .._stores.base import Busy, Claim, Granted, Release, Request, StoreError, margin, needs_release
 from .._user import User
-from .states import END, ENTER, FINISH, RELEASING, RUNNING, TRANSITIONS, WAITING, State, Step
+from .states import RUNNING, TRANSITIONS, State, Step
 
 E = TypeVar("E", bound=UserLockError)
 
@@ -25,24 +25,17 @@ RENEWALS_PER_LEASE = 3
 
 class Loss(Enum):
     EXPIRED = "it could not be renewed in time"
-    OVERRAN = "the block ran past max_hold"
+    OVERRAN = "the hold ran past max_hold"
     TAKEN = "its key was deleted or overwritten"
     CONFLICT = "another request committed for this user, and so its own commit was refused"
     INHERITED = "it belongs to the process that this one was forked from"
 
 
 class Acquisition:
-    """One user's lock for one request. Nested blocks that re-enter it share it.
+    """One user's lock for one request. Nested holds that re-enter it share it.
 
     No method blocks or talks to the store. Times are by `now()`.
     """
-
-    __slots__ = (
-        "_claim", "_loss", "_mutex", "_renew_at", "answer", "asked_at", "blocked_by", "due",
-        "ended_at", "entered_at", "in_doubt", "leases", "max_hold_at", "mode", "name", "options",
-        "outage", "overlap", "process", "request", "server", "state", "taker", "unreported", "user",
-        "valid_until", "versions", "waited",
-    )  # fmt: skip
 
     def __init__(
         self,
@@ -74,8 +67,8 @@ class Acquisition:
 
         # Any thread may change these, through the synchronized methods.
         self._mutex = native.new_reentrant_lock()
-        self.state = WAITING
-        self.leases: set[object] = set()  # of the blocks that are inside it
+        self.state = State.WAITING
+        self.leases: set[object] = set()  # of the holds that are inside it
         self.valid_until = inf  # the store keeps the grant at least so long
         self.max_hold_at = inf
         self.due = inf  # when the renewer should next look at it
@@ -83,6 +76,12 @@ class Acquisition:
         self._claim: Claim | None = None
         self._loss: Loss | None = None
 
+        # An id such as "022" needs a second key. The acquisition of that key reports nothing
+        # itself, and is released and lost together with the main one, of the plain spelling.
+        self.main: Acquisition | None = None
+        self.other_spellings: list[Acquisition] = []
+
+        self.units: dict[Any, None] = {}  # weak references to the units of work that it covers
         self.versions: dict[Hashable, Any] = {}  # what checked commits have read, by database
         self.unreported: dict[EventKind, int] = {}
         """How many of each event are owed to the listeners. The thread that pops one reports it."""
@@ -114,11 +113,11 @@ class Acquisition:
 
     def finish(self) -> None:
         """It needs no mutex, as no other step leads out of RELEASING."""
-        self.state = TRANSITIONS.get((self.state, FINISH), self.state)
+        self.state = TRANSITIONS.get((self.state, Step.FINISH), self.state)
 
     @synchronized
     def enter(self, started: float) -> bool:
-        """Start the block, on the last answer or under the outage. False if it was cancelled."""
+        """Start the hold, on the last answer or under the outage. False if it was cancelled."""
         entered_at = now()
         if self.outage is not None:
             self.asked_at = entered_at
@@ -126,13 +125,13 @@ class Acquisition:
         if isinstance(self.answer, Granted):
             self._claim = self.answer.claim
             self._count_on(self.asked_at, self.answer.seconds)
-        if has_entered := self._step(ENTER):
+        if has_entered := self._step(Step.ENTER):
             self.entered_at, self.waited = entered_at, entered_at - started
         return has_entered
 
     @synchronized
     def skip(self, started: float) -> bool:
-        """Start the block without the lock, and so without clocks. False if it was cancelled."""
+        """Start the hold without the lock, and so without clocks. False if it was cancelled."""
         if has_entered := self._step(Step.SKIP):
             self.entered_at = self.asked_at = now()
             self.waited = self.entered_at - started
@@ -170,6 +169,9 @@ class Acquisition:
         """Why it is lost, if it is. The clock decides, so no other thread has to run first."""
         if self.is_inherited:  # before the mutex, which a thread that the fork ended may hold
             return Loss.INHERITED
+        for other in self.other_spellings:
+            if reason := other.loss():
+                self.lose(reason, Step.LOSE if self.state in RUNNING else Step.FIND_GONE)
         return self._check_clock()
 
     @synchronized
@@ -185,22 +187,22 @@ class Acquisition:
 
     @synchronized
     def add_lease(self, lease: object) -> bool:
-        """Let a nested block in. False if another thread has just ended the last one."""
+        """Let a nested hold in. False if another thread has just ended the last one."""
         if is_running := self.state in RUNNING:
             self.leases.add(lease)
         return is_running
 
     @synchronized
     def remove_lease(self, lease: object) -> bool:
-        """Let a block out. True for the one call that leaves the acquisition to be released."""
+        """Let a hold out. True for the one call that leaves the acquisition to be released."""
         moment = now()
         if moment >= self.valid_until or moment >= self.max_hold_at:
             self._check_clock()
         was_inside = lease in self.leases
         self.leases.discard(lease)
-        if not self.leases and self._step(END):
+        if not self.leases and self._step(Step.END):
             self.ended_at = moment
-        return was_inside and self.state is RELEASING
+        return was_inside and self.state is State.RELEASING
 
     def lost_error(self) -> LockLost:
         reason = (self.loss() or Loss.TAKEN).value

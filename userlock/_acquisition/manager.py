@@ -1,13 +1,12 @@
 """The running parts of one `UserLock` in one process."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .._errors import LockClosed
 from .._events import Listener
 from .._mode import Mode, ModeHook
 from .._options import Options
 from .._runtime.process import this_process
-from .._scope import Scope
 from .._stores import Backend
 from .._stores.base import Request
 from .._stores.per_server import PerServer
@@ -46,7 +45,7 @@ class LockManager:
         self.releaser = Releaser(lambda: self.store, self.renewers, self.reporter, timeout)
 
     def new_acquisition(self, key: str, user: User, options: Options, mode: Mode) -> Acquisition:
-        token, scope = self._tokens.new(), Scope(options.resources, options.shared)
+        token, scope = self._tokens.new(), options.scope
         lease, pid = min(options.lease, options.max_hold), self._process.pid
         request = Request(key, token, scope, options.label, lease, options.max_waiters, pid)
         return Acquisition(request, user, options, mode, self.address, self._process)
@@ -60,7 +59,7 @@ class LockManager:
             acquisition.restart_max_hold(starts_at)
             self.renewers[acquisition.server].watch(acquisition)
 
-    def close(self) -> None:
+    def close(self, patience: float, own: Collection[Acquisition]) -> None:
         self.closed = True
         wake_all()
         self.renewers.close()

@@ -67,6 +67,8 @@ class Reporter:
 
     def report_loss(self, acquisition: Acquisition) -> None:
         """Report it once, from whichever thread gets here first."""
+        if acquisition.main is not None:
+            (acquisition := acquisition.main).loss()
         if acquisition.is_inherited or not acquisition.unreported.pop(EventKind.LOST, False):
             return
         loss, where = acquisition.loss(), ""
@@ -80,8 +82,9 @@ class Reporter:
     def report_end(self, acquisition: Acquisition) -> None:
         """Safe to repeat."""
         self.report_loss(acquisition)
-        for _ in range(acquisition.unreported.pop(EventKind.CONFLICTED, 0)):
-            self._emit_with_times(EventKind.CONFLICTED, acquisition)
+        for kind in (EventKind.CONFLICTED, EventKind.COMMIT_REFUSED):
+            for _ in range(acquisition.unreported.pop(kind, 0)):
+                self._emit_with_times(kind, acquisition)
         if acquisition.unreported.pop(EventKind.RELEASED, False):
             self._emit_with_times(EventKind.RELEASED, acquisition)
 

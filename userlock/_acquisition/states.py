@@ -63,9 +63,5 @@ TRANSITIONS = {
 """A step that is not listed for a state does nothing. So steps are safe to repeat, and when two
 threads race, the second finds that its step no longer applies."""
 
-# Every hold names these, and Python 3.11 is slow to find a member in its class.
-WAITING, RELEASING = State.WAITING, State.RELEASING
-ENTER, END, FINISH = Step.ENTER, Step.END, Step.FINISH
-
 RUNNING = frozenset([State.HELD, State.DEGRADED, State.UNLOCKED, State.LOST])
 OVER = frozenset([State.CANCELLED, State.RELEASING, State.RELEASED])

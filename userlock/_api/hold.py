@@ -15,14 +15,13 @@ from .._events import Event, EventKind
 from .._leases.lease import Lease, release, release_later
 from .._leases.ownership import Holdings, holdings_of, mode_of_outer_hold, owned
 from .._mode import Mode, ask, raise_if_enforcing
-from .._options import Options
+from .._options import MAX_COUNT, Options
 from .._runtime.blocking import Reentered, may_block, refuse_to_block_others
 from .._runtime.clock import now
 from .._runtime.native import caller
 from .._runtime.watched_exit import WatchedExit
-from .._scope import Scope
 from .._sql.database import BaseDatabase
-from .._user import User
+from .._user import User, keys_to_take
 
 T = TypeVar("T")
 
@@ -104,55 +103,106 @@ class Hold(Generic[T]):
             return
 
         # 1. Re-enter what the caller holds. That can't wait, and its refusal costs no round trip.
-        keys = sorted(self._users)
+        spellings = self._by_plain_key()
+        keys = sorted(spellings)
         greatest_before = max([each.greatest_key for each in mine])
         holdings.greatest_key = max(holdings.greatest_key, keys[-1])
         if greatest_before:
-            keys = [key for key in keys if not self._reenter(key, manager, owner, mine)]
+            keys = [key for key in keys if not self._reenter(key, spellings[key], manager, mine)]
 
         # 2. Take the others in the order of their keys, which everybody follows.
         if keys:
             if not may_block():
                 raise Reentered
             manager.refuse_if_closed()
-            mode = self._mode or self._choose_mode(manager)
+            mode, wait = self._mode or self._choose_mode(manager), Wait(self._options)
             taken: list[Acquisition] = []
-            wait = Wait(self._options)
             for key in keys:
                 # The wait for the next user does not count towards the max_hold of the last.
-                manager.restart_max_hold(taken[-1:], inf)
-                may_be_out_of_order = key <= greatest_before
-                taken.append(self._take(key, manager, holdings, mode, wait, may_be_out_of_order))
+                manager.restart_max_hold([each for each in taken if each.max_hold_at < inf], inf)
+                lease = self._new_lease(key, spellings[key], manager, holdings, mode)
+                is_in_order = partial(_is_in_order, key, manager.namespace)
+                _take(lease, wait, is_in_order if key <= greatest_before else None)
+                taken += lease._all()
+                self._join(lease, spellings[key][1:], holdings)
             _start_handlers_time(manager, taken)
 
         # 3. current() gives the newest lease. Reversed, that is the one of the user named first.
-        for key in reversed([*self._users]) if len(leases) > 1 else ():
-            if key in keys:
-                leases[key].check()  # it may have been lost during the wait for the next
-            leases[key]._check_may_go_on()
-            holdings.leases[leases[key]] = holdings.leases.pop(leases[key], None)
+        for lease in reversed(self.leases_in_order()) if len(leases) > 1 else ():
+            if lease._acquisition and lease._acquisition.request.key in keys:
+                lease.check()  # it may have been lost during the wait for the next user
+            lease._check_may_go_on()
+            holdings.leases[lease] = holdings.leases.pop(lease, None)
 
-    def _take(
-        self,
-        key: str,
-        manager: LockManager,
-        holdings: Holdings,
-        mode: Mode,
-        wait: Wait,
-        may_be_out_of_order: bool,
-    ) -> Acquisition:
-        acquisition = manager.new_acquisition(key, self._users[key], self._options, mode)
-        lease = Lease(manager, manager.namespace, caller(), holdings.leases, acquisition)
-        self._leases[key] = lease
+    def _by_plain_key(self) -> dict[str, list[str]]:
+        """Its users' keys, under the key of each one's plain spelling."""
+        spellings: dict[str, list[str]] = {}
+        for key, user in self._users.items():
+            spellings.setdefault(keys_to_take(key, user)[0], []).append(key)
+        return spellings
+
+    def _new_lease(
+        self, key: str, spellings: list[str], manager: LockManager, holdings: Holdings, mode: Mode
+    ) -> Lease:
+        """A lease on a new acquisition, which has yet to be taken."""
+        user, options = self._users[spellings[0]], self._options
+        acquisition = manager.new_acquisition(key, user, options, mode)
+        others = {each for given in spellings for each in keys_to_take(given, self._users[given])}
+        unlimited = options._replace(max_waiters=MAX_COUNT)  # the plain key has the queue
+        for each in sorted(others - {key}):
+            other = manager.new_acquisition(each, user, unlimited, mode)
+            other.main, other.leases = acquisition, {acquisition}
+            acquisition.other_spellings.append(other)
+        lease = self._lease_on(acquisition, spellings[0], manager, holdings)
         acquisition.leases.add(lease)
-        if self._database is not None:
-            lease._versions = self._database._versions_for(acquisition, manager.reporter)
         # This comes before the wait, as a hook or listener may take another lock.
         holdings.add(lease)
-        is_in_order = partial(_is_in_order, key, manager.namespace) if may_be_out_of_order else None
-        Acquirer(manager, acquisition, wait, is_in_order).acquire()
-        lease._waited = acquisition.waited
-        return acquisition
+        return lease
+
+    def _lease_on(
+        self, acquisition: Acquisition, key: str, manager: LockManager, holdings: Holdings
+    ) -> Lease:
+        lease = Lease(manager, manager.namespace, caller(), holdings.leases, acquisition)
+        lease._user, lease._key = self._users[key], key
+        self._leases[key] = lease
+        if self._database is not None:
+            user, reporter = self._users[key], manager.reporter
+            lease._versions = self._database._versions_for(acquisition, user, reporter)
+        return lease
+
+    def _reenter(
+        self, key: str, spellings: list[str], manager: LockManager, mine: list[Holdings]
+    ) -> bool:
+        # No generator here: an interrupt that lands in an abandoned one's clean-up is swallowed.
+        running, outer = manager.table.running((manager.address, key)), None
+        for lease in [lease for each in running for lease in (each.main or each).leases.copy()]:
+            if True in [lease in holdings.leases for holdings in mine]:
+                outer = lease
+        if not isinstance(outer, Lease) or (acquisition := outer._acquisition) is None:
+            return False
+        if acquisition.state is State.UNLOCKED and outer._manager is not manager:
+            return False  # another UserLock's mode took no lock, and this one's may want it
+        held = acquisition.request.scope
+        if not held.covers(wanted := self._options.scope):
+            message = (
+                f"the caller holds {held} of {key!r} and asks for {wanted}, which could deadlock; "
+                "ask for all of it in the outer block"
+            )
+            raise_if_enforcing(acquisition.mode, acquisition.error(LockUsageError, message))
+        outer._check_may_go_on()
+        return self._join(outer, spellings, mine[-1])
+
+    def _join(self, outer: Lease, keys: list[str], holdings: Holdings) -> bool:
+        """Give each key a lease beside `outer`. False if another thread has just released that."""
+        acquisition = outer._all()[0]
+        for key in keys:
+            inner = self._lease_on(acquisition, key, outer._manager, holdings)
+            inner._versions = inner._versions or outer._versions
+            inner._is_covered = acquisition.request.scope.covers(self._options.scope)
+            if not acquisition.add_lease(inner):
+                return False
+            holdings.add(inner)
+        return True
 
     def _refuse_to_block_others(self, manager: LockManager) -> None:
         try:
@@ -179,34 +229,6 @@ class Hold(Generic[T]):
         modes = [ask(manager.mode, user, self._options.label) for user in self._users.values()]
         return min(modes, key=_STRICTEST_FIRST.index, default=Mode.OFF)
 
-    def _reenter(self, key: str, manager: LockManager, owner: object, mine: list[Holdings]) -> bool:
-        # No generator here: an interrupt that lands in an abandoned one's clean-up is swallowed.
-        running, outer = manager.table.running((manager.address, key)), None
-        for lease in [lease for each in running for lease in each.leases.copy()]:
-            if True in [lease in holdings.leases for holdings in mine]:
-                outer = lease
-        if not isinstance(outer, Lease) or (acquisition := outer._acquisition) is None:
-            return False
-        if acquisition.state is State.UNLOCKED and outer._manager is not manager:
-            return False  # another UserLock's mode took no lock, and this one's may want it
-        held = acquisition.request.scope
-        wanted = Scope(self._options.resources, self._options.shared)
-        if not (is_covered := held.covers(wanted)):
-            message = (
-                f"the caller holds {held} of {key!r} and asks for {wanted}, which could deadlock; "
-                "ask for all of it in the outer block"
-            )
-            raise_if_enforcing(acquisition.mode, acquisition.error(LockUsageError, message))
-        outer._check_may_go_on()
-        inner = Lease(outer._manager, manager.namespace, owner, mine[-1].leases, acquisition)
-        self._leases[key] = inner
-        inner._versions, inner._is_covered = outer._versions, is_covered
-        if self._database is not None:
-            inner._versions = self._database._versions_for(acquisition, manager.reporter)
-        if is_in := acquisition.add_lease(inner):
-            mine[-1].add(inner)
-        return is_in
-
     def _clean_up_after(self, refusal: LockBusy | LockUnavailable) -> None:
         leases, is_busy = self._give_up(), isinstance(refusal, LockBusy)
         # With Redis down, waiting for the releases would only add a timeout.
@@ -230,10 +252,20 @@ class Hold(Generic[T]):
         Otherwise a further attempt could take the lock after it has been released.
         """
         leases = [*self._leases.values()]
-        for lease in leases:
-            if lease._acquisition and not lease._acquisition.is_inherited:
-                lease._acquisition.step(Step.GIVE_UP)
+        for acquisition in [each for lease in leases for each in lease._all()]:
+            if not acquisition.is_inherited:
+                acquisition.step(Step.GIVE_UP)
         return leases
+
+
+def _take(lease: Lease, wait: Wait, is_in_order: Callable[[], bool] | None) -> None:
+    main, *others = lease._all()
+    Acquirer(lease._manager, main, wait, is_in_order).acquire()
+    for other in others:
+        Acquirer(lease._manager, other, wait, is_in_order).acquire()
+        main.waited, main.overlap = other.waited, main.overlap or other.overlap
+        main.blocked_by = main.blocked_by or other.blocked_by
+    lease._waited = main.waited
 
 
 def _start_handlers_time(manager: LockManager, taken: list[Acquisition]) -> None:
@@ -243,7 +275,7 @@ def _start_handlers_time(manager: LockManager, taken: list[Acquisition]) -> None
         # The pause has a limit, or a listener that hangs would keep the lock for good.
         manager.restart_max_hold(taken, starts_at + LISTENERS_PATIENCE)
         paused_at = now()
-        for acquisition in taken:
+        for acquisition in [each for each in taken if each.main is None]:
             manager.reporter.report_start(acquisition)
         starts_at += min(now() - paused_at, LISTENERS_PATIENCE)
     manager.restart_max_hold(taken, starts_at)
@@ -256,4 +288,4 @@ def _is_in_order(key: str, namespace: str) -> bool:
     """
     held = [lease._acquisition for lease in owned(namespace)]
     keys = [each.request.key for each in held if each and each.state is not State.UNLOCKED]
-    return key > max(keys, default="")
+    return key >= max(keys, default="")

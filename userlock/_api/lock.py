@@ -42,6 +42,7 @@ from .._user import (
     by_key,
     guest_with,
     key_of,
+    keys_to_take,
     prefix_text,
     region_text,
     to_user,
@@ -72,6 +73,9 @@ class UserLock:
     - `redis_timeout` limits each round trip and each attempt to connect.
     - `retry_wait` is a tenacity wait strategy that paces re-checks, and retries after errors.
     - `replicas` is how many replicas must confirm each grant and renewal.
+    - `grace` is how long a primary that has restarted or been promoted grants no new lock, so that
+      holders can reclaim theirs. It defaults to `redis_timeout` + 1, or 2 if that is more. 0 turns
+      it off.
     - `on_event` is a function that is called with each `Event`, or a list of such functions.
     - `database` turns on checked commits, which refuse a commit that would lose an update. It is a
       `userlock.integrations.sqlalchemy.Database`.
@@ -93,6 +97,7 @@ class UserLock:
         redis_timeout: Seconds = 1,
         retry_wait: RetryWait | None = None,
         replicas: int | str = 0,
+        grace: Seconds | None = None,
         on_event: Listener | Iterable[Listener] | None = (),
         database: BaseDatabase | None = None,
         mode: Mode | str | ModeHook = Mode.ENFORCE,
@@ -130,7 +135,13 @@ class UserLock:
         self._identify = identify
         self._region = None if region is None else region_text(region)
         self._prefix = prefix_text(prefix)
-        self._backend = backend_for(redis, timeout, check_count("replicas", replicas))
+        grace = max(timeout + 1, 2) if grace is None else grace
+        self._backend = backend_for(
+            redis,
+            timeout,
+            check_count("replicas", replicas),
+            check_seconds("grace", grace, may_be_zero=True),
+        )
         self._namespace = f"{self._backend.address} {self._prefix!r}"
         self._managers = PerProcess(
             partial(
@@ -256,9 +267,9 @@ class UserLock:
         It raises `LockUsageError` if the caller does not hold `user`, and `LockLost` if the lease
         is lost. With `database=`, a lost lease passes until one of its commits has been refused.
         """
-        wanted = to_user(user, self._region)
+        wanted, plain_key = to_user(user, self._region), self._keys_of(user)[0]
         for lease in reversed(owned(self._namespace)):
-            if lease.user == wanted:
+            if lease._acquisition and lease._acquisition.request.key == plain_key:
                 lease._check_may_go_on()
                 return lease
         key = self.key(wanted)
@@ -295,20 +306,26 @@ class UserLock:
         key = self.key(user)
         try:
             (manager := self._manager()).refuse_if_closed()
-            return manager.store.inspect(key)
+            # Another spelling's key shows something of its own only if a stranger has that key.
+            found = [manager.store.inspect(each) for each in self._keys_of(user)]
+            return next((each for each in found if each.holders), found[0])
         except StoreError as failure:
             raise LockUnavailable(
                 f"could not inspect {key!r}: {failure}", user=to_user(user, self._region), key=key
             ) from failure.__cause__
 
-    def close(self) -> None:
-        """End the lock's background work and close its connections, for good.
+    def close(self, timeout: Seconds | None = None) -> None:
+        """Shut down: let the running holds finish, then end the background work for good.
 
-        Waiting and later requests get `LockUsageError`. A block that is running keeps what is left
-        of its lease, which is no longer renewed.
+        Waiting and later requests get `LockUsageError` at once. Running holds are renewed and may
+        re-enter for at most `timeout`, which by default is one `lease`. The caller's own holds are
+        not waited for. A hold that ends later still tries to release its lock.
         """
+        seconds = self._defaults.lease if timeout is None else timeout
+        patience = check_seconds("timeout", seconds, may_be_zero=True)
         self._closed = True
-        self._managers.get().close()
+        own = {each for lease in owned(self._namespace) for each in lease._all()}
+        self._managers.get().close(patience, own)
 
     def __enter__(self) -> Self:
         return self
@@ -324,6 +341,10 @@ class UserLock:
         if self._closed:  # a forked child has a new manager
             manager.closed = True
         return manager
+
+    def _keys_of(self, user: UserLike) -> list[str]:
+        """The keys that a hold of `user` takes. Its queue is under the first."""
+        return keys_to_take(self.key(user), to_user(user, self._region))
 
     def _hold_for(
         self, call: Call, user: Callable[[], object] | str, within: float = inf

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
-from .._acquisition.states import State
+from .._acquisition.states import OVER, State
 from .._mode import Mode
 from .._runtime.blocking import Reentered, may_block
 from .._user import User
@@ -16,11 +16,6 @@ class Lease:
 
     Reading its properties never asks Redis.
     """
-
-    __slots__ = (
-        "_acquisition", "_holdings", "_is_covered", "_is_open", "_left_intact", "_manager",
-        "_namespace", "_owner", "_versions", "_waited",
-    )  # fmt: skip
 
     def __init__(
         self,
@@ -35,6 +30,9 @@ class Lease:
         self._owner = owner
         self._holdings = holdings  # its owner's open leases
         self._acquisition = acquisition  # None when anonymous
+        # The user as the hold named it. The acquisition may be of another spelling of its id.
+        self._user = acquisition.user if acquisition else None
+        self._key = ""
         self._versions: Any = None  # its `Versions`, if its commits are checked
         self._waited = 0.0
         self._is_open = True
@@ -44,7 +42,7 @@ class Lease:
     @property
     def user(self) -> User | None:
         """The `User` whose lock this is, or None if the hold is anonymous."""
-        return self._acquisition.user if self._acquisition else None
+        return self._user
 
     @property
     def locked(self) -> bool:
@@ -55,12 +53,12 @@ class Lease:
         """
         if not self._is_open or self._acquisition is None or self.lost:
             return False
-        return self._is_covered and self._acquisition.state is State.HELD
+        return self._is_covered and {each.state for each in self._all()} == {State.HELD}
 
     @property
     def degraded(self) -> bool:
         """Whether the hold runs without the lock because Redis was down (it has failed open)."""
-        return self._acquisition is not None and self._acquisition.outage is not None
+        return True in [each.outage is not None for each in self._all()]
 
     @property
     def lost(self) -> bool:
@@ -103,7 +101,7 @@ class Lease:
             return "<Lease anonymous>"
         state = "degraded" if self.degraded else "locked" if self.locked else "unlocked"
         state = "lost" if self.lost else state if self._is_open else "released"
-        return f"<Lease {self._acquisition.request.key!r} {state}>"
+        return f"<Lease {self._key!r} {state}>"
 
     def _check_may_go_on(self) -> None:
         """With checked commits, a hold that has lost its lock is safe until one is refused."""
@@ -112,18 +110,24 @@ class Lease:
         elif self._versions.is_refused:
             raise self._versions.refusal()
 
-    def _close(self) -> Acquisition | None:
-        """End this lease. Returns the acquisition to the one call that ends its last lease."""
+    def _all(self) -> list[Acquisition]:
+        """Its acquisition, and that of any other spelling of its user's id."""
+        return [self._acquisition, *self._acquisition.other_spellings] if self._acquisition else []
+
+    def _close(self) -> list[Acquisition]:
+        """End this lease. The one call that ends an acquisition's last gets what to release."""
         was_open, self._is_open = self._is_open, False
         self._holdings.pop(self, None)
         acquisition = self._acquisition
         if acquisition is None or acquisition.is_inherited:
-            return None
-        if acquisition.remove_lease(self):
-            return acquisition
-        if was_open and acquisition.leases:
+            return []
+        is_last = acquisition.remove_lease(self)
+        if acquisition.state in OVER:
+            for other in acquisition.other_spellings:
+                other.remove_lease(acquisition)
+        elif was_open:
             self._left_intact = not acquisition.loss()
-        return None
+        return self._all()[::-1] if is_last else []
 
 
 def release(leases: Sequence[Lease]) -> None:
@@ -133,8 +137,8 @@ def release(leases: Sequence[Lease]) -> None:
             raise Reentered
         by_manager: dict[LockManager, list[Acquisition]] = {}
         for lease in leases:
-            if acquisition := lease._close():
-                by_manager.setdefault(lease._manager, []).append(acquisition)
+            if acquisitions := lease._close():
+                by_manager.setdefault(lease._manager, []).extend(acquisitions)
         for manager, acquisitions in by_manager.items():
             manager.releaser.release(acquisitions)
     except Reentered:
@@ -148,6 +152,6 @@ def release_later(leases: Sequence[Lease]) -> None:
     """End leases without blocking. Safe to repeat, also after a release that was cut short."""
     for lease in leases:
         lease._close()
-        acquisition = lease._acquisition
-        if acquisition and acquisition.state is State.RELEASING and not acquisition.is_inherited:
-            lease._manager.releaser.release_later(acquisition)
+        for acquisition in reversed(lease._all()):
+            if acquisition.state is State.RELEASING and not acquisition.is_inherited:
+                lease._manager.releaser.release_later(acquisition)

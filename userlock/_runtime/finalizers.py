@@ -8,7 +8,11 @@ from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any, TypeVar
 
+from .native import caller
+
 T = TypeVar("T")
+
+_finalizing: set[int] = set()  # the ids of the callers that are inside `call_in_finalizer`
 
 # The phase that the collector has reported last comes last. Only Python 3.11 collects during an
 # allocation. The callback is written in C, as one in Python would swallow a KeyboardInterrupt.
@@ -34,6 +38,18 @@ def call_in_finalizer(function: Callable[..., T], *arguments: object) -> T:
     A collection can start inside `ContextVar.set`, and another `set` in that context then crashes
     Python. A copy is used only then, since a variable can't be reset in a copy of its context.
     """
-    if next(reversed(_phases)) == "start":
-        return copy_context().run(function, *arguments)
-    return function(*arguments)
+    finalizing = id(caller())
+    was_inside = finalizing in _finalizing
+    try:
+        _finalizing.add(finalizing)
+        if next(reversed(_phases)) == "start":
+            return copy_context().run(function, *arguments)
+        return function(*arguments)
+    finally:
+        if not was_inside:
+            _finalizing.discard(finalizing)
+
+
+def is_in_finalizer() -> bool:
+    """Whether the caller is inside `call_in_finalizer`, and so perhaps amid another request."""
+    return id(caller()) in _finalizing

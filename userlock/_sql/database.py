@@ -58,9 +58,9 @@ class BaseDatabase(ABC):
     def drop_stale(self, users: Iterable[User]) -> None:  # noqa: B027  (a library may cache nothing)
         """Forget what the caller has read from these users' databases, before it waits for them."""
 
-    def _versions_for(self, acquisition: Acquisition, reporter: Reporter) -> Versions:
+    def _versions_for(self, acquisition: Acquisition, user: User, reporter: Reporter) -> Versions:
         """Nested blocks share these, so that an inner block's commit is also the outer's own."""
-        source = self.source_of(location := self.locate(acquisition.user))
+        source = self.source_of(location := self.locate(user))
         if source not in acquisition.versions:
             new = Versions(acquisition, reporter, location, source, self.set_up)
             acquisition.versions[source] = new

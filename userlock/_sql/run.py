@@ -219,7 +219,7 @@ def start_run(
         payload = digest_of(transport.payload() if transport else None)
     if transport is not None:
         payload = digest_of([transport.target, payload])
-    receipt_id = row_id(versions.acquisition.request.key, *scope, origin.key)
+    receipt_id = row_id(leases[0]._key, *scope, origin.key)
     receipt = Receipt(receipt_id, payload, once._keep)
     run = Run(
         database, leases, label, receipt, transport.codec if transport else once._codec, origin

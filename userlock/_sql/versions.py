@@ -66,11 +66,17 @@ class Versions:
         self.is_refused = False
         self.receipts: dict[Any, Any] = {}  # the receipt of each run under way, to that run
         self._reporter = reporter
-        key, resources = acquisition.request.key, acquisition.request.scope.resources
+        resources = acquisition.request.scope.resources
         self.is_whole = resources is None
-        self.ids = [row_id(key)]
-        for resource in resources or ():
-            self.ids.append(row_id(key, resource))
+        # For each spelling of the user's id, the id of its row and then those of its resources.
+        self._ids_by_key = [
+            [
+                row_id(each.request.key),
+                *[row_id(each.request.key, name) for name in resources or ()],
+            ]
+            for each in (acquisition, *acquisition.other_spellings)
+        ]
+        self.ids = [each for ids in self._ids_by_key for each in ids]
         self._first: list[int] = []  # the watched values, as the block first read them
         # For each, the value before and after the block's last commit. That commit may have
         # failed after its check, or its outcome may be unknown, and neither value is a rival's.
@@ -130,10 +136,12 @@ class Versions:
         )
 
     def _watched(self, rows: Rows) -> list[int]:
-        user = rows.get(self.ids[0], _MISSING)
-        if self.is_whole:
-            return [user.version]
-        return [user.whole_version, *[rows.get(each, _MISSING).version for each in self.ids[1:]]]
+        watched = []
+        for user, *resources in self._ids_by_key:
+            row = rows.get(user, _MISSING)
+            watched.append(row.version if self.is_whole else row.whole_version)
+            watched += [rows.get(each, _MISSING).version for each in resources]
+        return watched
 
 
 _MISSING = Row()

@@ -34,7 +34,7 @@ def is_memory(url: str) -> bool:
     return url.strip().lower().startswith(_MEMORY)
 
 
-def backend_for(target: object, timeout: float, replicas: int) -> Backend:
+def backend_for(target: object, timeout: float, replicas: int, grace: float = 0) -> Backend:
     if isinstance(target, str):
         target = target.strip()
         if is_memory(target):
