@@ -15,8 +15,7 @@ from tests.support.places import until_asleep
 from tests.support.proxy import Proxy
 from userlock import LockTimeout, LockUnavailable
 from userlock._runtime import native
-from userlock._stores.redis import dialer, multiplexer, wire
-from userlock._stores.redis.calls import InspectCall
+from userlock._stores.redis import dialer, wire
 from userlock._stores.waiters import waiters
 
 NAME = "redis.invalid"
@@ -274,14 +273,6 @@ def test_a_pause_of_the_process_does_not_cost_an_address_its_try(
     monkeypatch.setattr(dialer, "_failed_at", {})
     assert visit(connect(f"redis://{NAME}:{server.port}"), wait=0).fence
     assert tried[0] is tried[1]
-
-
-def test_a_call_that_another_thread_has_sent_is_not_sent_again(server, connect):
-    locks = connect(server.url)
-    visit(locks)
-    served = multiplexer._Caller([InspectCall(KEY)])
-    served.dismiss()  # between its entry in the list and its look at the list's length
-    assert multiplexer_of(locks)._write_alone(served) is None
 
 
 def test_a_flood_for_one_user_puts_few_calls_ahead_of_another(proxy, server, connect):

@@ -2,21 +2,17 @@
 
 import ctypes
 import time
-from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support import KEY, USER, as_another_process, is_free, throughout, until
 from tests.support.actors import Holder, Task, visit
 from tests.support.places import until_asleep
 from userlock import LockLost
-from userlock._scope import Scope
 from userlock._stores import base
-from userlock._stores.redis import lua, wire
+from userlock._stores.redis import lua
 from userlock._stores.redis.claims import SHORTEST_RESERVATION
-from userlock._stores.redis.format import channel_of, keys_of
+from userlock._stores.redis.format import channel_of
 from userlock._stores.waiters import waiters
 from userlock.testing import held_by_other, outage, wait_until_queued
 
@@ -164,16 +160,6 @@ def test_claims_go_on_after_a_script_flush(own_server, connect):
         waiter.entered().leave()
         assert not waiter.lease.lost
     assert own_server.client.script_exists(lua.RENEW.sha) == [True]
-
-
-@settings(derandomize=True, database=None, max_examples=50)
-@given(st.text(st.characters(codec="utf-8"), min_size=1), st.text(), st.integers(0))
-def test_the_short_ways_to_pack_agree_with_the_plain_one(key, label, count):
-    request = base.Request(key, "aa-01", Scope(frozenset([key])), label, 1, 1, 7)
-    plain = wire.pack(5, *keys_of(key, request.token), wire.entry_of(request))
-    assert (wire.keys_and_entry(request), wire.number(count)) == (plain, wire.pack(count))
-    renamed = wire.keys_and_entry(replace(request, token="aa-02"))  # as a Quorum's tries are
-    assert renamed == wire.pack(5, *keys_of(key, "aa-02"), "aa-02" + wire.entry_of(request)[5:])
 
 
 def test_a_woken_waiter_that_keeps_the_gil_past_its_reservation_keeps_its_lease(

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from userlock._stores.redis.stream import _SocketStream
 
-# Some of the strings look like a number's reply, and some are longer than a first read.
+# Some of the strings look like a number's reply, and some are longer than one read.
 NUMBERS = st.integers(-2, 2**63)
-STRINGS = st.sampled_from([b":1\r\n", b"12", b":1\r\n" * 300])
+STRINGS = st.sampled_from([b":1\r\n", b"12", b":1\r\n" * 17_000])
 REPLIES = st.lists(NUMBERS | st.lists(NUMBERS | STRINGS, max_size=3), min_size=1, max_size=4)
 
 
@@ -25,14 +25,12 @@ def encoded(reply):
 
 @settings(derandomize=True, database=None, max_examples=200, deadline=None)
 @given(REPLIES, st.randoms(use_true_random=False))
-def test_the_short_way_to_read_a_number_agrees_with_the_plain_one(replies, random):
+def test_replies_that_come_in_pieces(replies, random):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         stream, found = _SocketStream(ours, of_greenlets=False), []
         for piece in [piece for reply in replies for piece in encoded(reply)]:
             theirs.sendall(piece)
-            if random.random() < 0.4 and (number := stream.read_number()) is not None:
-                found.append(number)
             if random.random() < 0.3:
                 found += stream.read() or []
         while (rest := stream.read()) is not None:

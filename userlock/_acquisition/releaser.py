@@ -41,8 +41,8 @@ class Releaser:
                 releases.append(release)
             elif release:  # Redis is down, so waiting for it would only cost a timeout
                 self._background[acquisition.server].put(release)
-        if releases and (answers := self._store().release(releases)) != [True]:
-            self._follow_up(stored, releases, answers)
+        if releases:
+            self._follow_up(stored, releases, self._store().release(releases))
         for acquisition in acquisitions:  # only now, as the next holder is waiting for the store
             self._clean_up(acquisition)
 

@@ -11,23 +11,30 @@ from .states import OVER, RUNNING, State
 
 
 class LockTable:
-    """An acquisition is in it from just before its block starts until it is released."""
+    """An acquisition is in the table from just before its hold starts until its release."""
 
     def __init__(self) -> None:
         self._mutex, self._is_in_use = native.new_reentrant_lock(), False
         # For each lock, its acquisitions in arrival order, and whether each has been let in.
         self._locks: dict[tuple[str, str], dict[Acquisition, bool]] = {}
 
+    @not_reentrant
     def enter(self, acquisition: Acquisition) -> bool:
-        """Let it in if nothing is in the way. Otherwise it queues, to be woken when one leaves."""
-        alone = {acquisition: True}
-        # This is a single step, so the usual case needs no mutex.
-        is_alone = self._locks.setdefault(acquisition.name, alone) is alone
-        return is_alone or self._enter_among_others(acquisition)
+        """Let the acquisition in if no other is in its way. Else queue it, until another leaves."""
+        others = self._locks.setdefault(acquisition.name, {})
+        others.setdefault(acquisition, False)
+        is_earlier = True
+        for other, is_in in others.items():
+            if other is acquisition:
+                is_earlier = False
+            elif _is_in_the_way(other, acquisition, is_in=is_in, is_earlier=is_earlier):
+                return False
+        others[acquisition] = True
+        return True
 
     @not_reentrant
     def force(self, acquisition: Acquisition) -> None:
-        """Let it in whatever is in the way."""
+        """Let the acquisition in whatever is in the way."""
         self._locks.setdefault(acquisition.name, {})[acquisition] = True
 
     @not_reentrant
@@ -59,19 +66,6 @@ class LockTable:
             ahead += not is_in and other.state not in OVER
         return ahead
 
-    @not_reentrant
-    def _enter_among_others(self, acquisition: Acquisition) -> bool:
-        others = self._locks.setdefault(acquisition.name, {})
-        others.setdefault(acquisition, False)
-        is_earlier = True
-        for other, is_in in others.items():
-            if other is acquisition:
-                is_earlier = False
-            elif _is_in_the_way(other, acquisition, is_in=is_in, is_earlier=is_earlier):
-                return False
-        others[acquisition] = True
-        return True
-
 
 def _is_in_the_way(other: Acquisition, new: Acquisition, *, is_in: bool, is_earlier: bool) -> bool:
     if other.state in OVER or other.state is State.UNLOCKED:
@@ -81,7 +75,7 @@ def _is_in_the_way(other: Acquisition, new: Acquisition, *, is_in: bool, is_earl
     failing_open = [each.outage is not None for each in (other, new)]
     if not is_in:
         return is_earlier and all(failing_open)
-    # Between two that the store has granted, the store has decided, also if one of them is lost.
+    # The store has decided between two acquisitions that it has granted, also if one is lost.
     return any(failing_open) and now() < other.max_hold_at
 
 

@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 def synchronized(method: F) -> F:
     """A finalizer or signal handler that interrupts the method may enter it again."""
 
+    @wraps(method)
     def locked(self: Any, *arguments: object) -> object:
         try:
             self._mutex.acquire()
@@ -27,20 +28,7 @@ def synchronized(method: F) -> F:
             except RuntimeError:  # the interrupt came while this thread waited for the mutex
                 pass
 
-    def locked_with_one(self: Any, argument: object) -> object:
-        """The same without packing and unpacking arguments, which Python is slow to do."""
-        try:
-            self._mutex.acquire()
-            return method(self, argument)
-        finally:
-            try:  # noqa: SIM105
-                self._mutex.release()
-            except RuntimeError:
-                pass
-
-    wrapper: Any = locked_with_one if method.__code__.co_argcount == 2 else locked
-    wrapper.__code__ = wrapper.__code__.replace()  # Python tunes each copy to its own method
-    return cast(F, wraps(method)(wrapper))
+    return cast(F, locked)
 
 
 def not_reentrant(method: F) -> F:
@@ -54,7 +42,7 @@ def not_reentrant(method: F) -> F:
             was_in_use, self._is_in_use = self._is_in_use, True
             if was_in_use:
                 raise Reentered
-            return method(self, arguments[0]) if len(arguments) == 1 else method(self, *arguments)
+            return method(self, *arguments)
         finally:
             if was_in_use is not None:
                 self._is_in_use = was_in_use

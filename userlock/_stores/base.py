@@ -2,8 +2,7 @@
 
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple, Protocol, TypeAlias, final
+from typing import Any, NamedTuple, Protocol, TypeAlias, final
 
 from .._contender import Contender, Inspection
 from .._errors import LockUsageError
@@ -37,23 +36,16 @@ class Unconfirmed(StoreDown):
     """The primary granted the lock, but its replicas did not confirm that."""
 
 
-# Every hold makes a Request, a Granted and a Release. A named tuple or a frozen dataclass would be
-# slower to make and to read, so it is mypy that keeps these three from being changed.
-
-
-@dataclass(slots=True, unsafe_hash=True)
-class Request:
+class Request(NamedTuple):
     """What one acquisition asks for. It is the same in every command, up to the release."""
 
-    key: Final[str]
-    token: Final[str]  # chosen before anything is sent, so that a resent command finds its write
-    scope: Final[Scope]
-    label: Final[str]
-    lease: Final[float]
-    max_waiters: Final[int]
-    pid: Final[int]
-    packed: bytes = field(default=b"", init=False, repr=False, compare=False)
-    """A cache of how the fields above are sent to Redis."""
+    key: str
+    token: str  # chosen before anything is sent, so that a resent command finds its own write
+    scope: Scope
+    label: str
+    lease: float
+    max_waiters: int
+    pid: int
 
     def describe(self, age: float, time_left: float | None = None) -> Contender:
         about = (self.token, self.label, hostname.get(), self.pid)
@@ -86,14 +78,13 @@ class Claim(Protocol):
 
 
 @final
-@dataclass(slots=True)
-class Granted:
-    fence: Final[int]  # 0 if the store has none
-    seconds: Final[float]  # that may be counted on, from before the store was asked
-    server: Final[str] = ""
-    in_doubt: Final[bool] = False
-    ticket: Final[int] = 0
-    claim: Final[Claim | None] = None  # until that is confirmed, `seconds` are the reservation's
+class Granted(NamedTuple):
+    fence: int  # 0 if the store has none
+    seconds: float  # that may be counted on, from before the store was asked
+    server: str = ""
+    in_doubt: bool = False
+    ticket: int = 0
+    claim: Claim | None = None  # until the claim is confirmed, `seconds` are the reservation's
 
 
 @final
@@ -127,11 +118,10 @@ class Renewal(NamedTuple):
     seconds: float
 
 
-@dataclass(slots=True, unsafe_hash=True)
-class Release:
-    request: Final[Request]
-    fence: Final[int] = 0
-    in_doubt: Final[bool] = False  # an acquire may still arrive, so a tombstone must stop it
+class Release(NamedTuple):
+    request: Request
+    fence: int = 0
+    in_doubt: bool = False  # an acquire may still arrive, so a tombstone must stop it
 
 
 OnBreaker = Callable[[str, BaseException | None], None]

@@ -4,7 +4,6 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -43,7 +42,7 @@ class _Candidate:
     __slots__ = ("ballots", "held_elsewhere", "is_doubtful", "local_answer", "request")
 
     def __init__(self, request: Request, held_elsewhere: _HeldElsewhere) -> None:
-        self.request = replace(request, scope=WHOLE_USER)
+        self.request = request._replace(scope=WHOLE_USER)
         self.held_elsewhere = held_elsewhere
         self.local_answer: Granted | Busy | None = None  # the last, from this process's queue
         self.ballots: list[Ballot] = []  # of the present try, one for each voter
@@ -173,7 +172,7 @@ class QuorumStore:
         if not candidate.ballots:
             # A token for each try, or a late copy of one's release would free the next one's grant.
             token = candidate.request.token + os.urandom(4).hex()
-            request = replace(candidate.request, token=token)
+            request = candidate.request._replace(token=token)
             candidate.ballots = [Ballot(request) for _ in self._voters]
         completion, young_since = Completion(), now() - self._quarantine
         jobs = [voter.acquire(each, completion.parker) for voter, each in self._pairs(candidate)]

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -103,7 +102,7 @@ class Voter:
 
         def make() -> AcquireCall | None:
             is_needed = not ballot.is_granted and not ballot.is_withdrawn
-            request = replace(ballot.request, lease=seconds)
+            request = ballot.request._replace(lease=seconds)
             return AcquireCall(request, False, None) if is_needed else None
 
         if not self._breaker.refusal():

@@ -12,13 +12,11 @@ from .. import base
 from ..base import Answer, Busy, Failed, Granted, Place, Release, Renewal, Request, needs_release
 from . import lua
 from .faults import fault_from
-from .format import FOREIGN, contender_from, deliver_wake_up, keys_of
+from .format import FOREIGN, contender_from, deliver_wake_up, entry_of, keys_of
 from .server import Server
-from .wire import entry_of, keys_and_entry, milliseconds, number, opening, pack, terms
+from .wire import milliseconds, opening, pack
 
 TOMBSTONE_MS = 30_000
-
-_ZERO = pack(0)
 
 
 class Call:
@@ -68,19 +66,20 @@ class Call:
 
 
 class AcquireCall(Call):
-    script, words = lua.ACQUIRE, 11
-    start = opening(script, words)
+    script = lua.ACQUIRE
 
     def __init__(self, request: Request, queue: bool, previous: Granted | Busy | None) -> None:
-        self.key = request.key
         self.is_newcomer = previous is None or not needs_release(previous)
         self._lease = request.lease
         self._ticket = previous.ticket if previous else 0
         self._asked_at = now()
-        self.arguments = (
-            keys_and_entry(request)
-            + terms(request.lease, base.PLACE_TTL if queue else 0, request.max_waiters)
-            + (number(self._ticket) if self._ticket else _ZERO)
+        self._set(
+            keys_of(request.key, request.token),
+            entry_of(request),
+            milliseconds(request.lease),
+            milliseconds(base.PLACE_TTL if queue else 0),
+            request.max_waiters,
+            self._ticket,
         )
 
     def needs_replicas(self, reply: object) -> bool:
@@ -139,14 +138,14 @@ class KeepAliveCall(Call):
 
 
 class RenewCall(Call):
-    script, words = lua.RENEW, 5
-    start = opening(script, words)
+    """A renewal of a reservation claims the reservation, and makes it a lease."""
+
+    script = lua.RENEW
 
     def __init__(self, renewal: Renewal) -> None:
-        request, fence, seconds = renewal
-        self.key, self.fence = request.key, fence
-        # With a single key, it is served also while a cluster moves the key's slot.
-        self.arguments = pack(1, self.key, entry_of(request), fence, milliseconds(seconds))
+        request, self.fence, seconds = renewal
+        # With a single key, the script is served also while a cluster moves the key's slot.
+        self._set([request.key], entry_of(request), self.fence, milliseconds(seconds))
 
     def needs_replicas(self, reply: object) -> bool:
         return reply == 1
@@ -155,27 +154,15 @@ class RenewCall(Call):
         return None if isinstance(self.reply, RedisError) else bool(self.reply)
 
 
-class ClaimCall(Call):
-    """A renewal of a reservation makes it a lease. It reuses what its acquires have packed."""
-
-    script, words = lua.RENEW, 9
-    start = opening(script, words)
-
-    def __init__(self, request: Request, fence: int) -> None:
-        self.key = request.key
-        self.arguments = (
-            keys_and_entry(request) + number(fence) + number(milliseconds(request.lease))
-        )
-
-
 class ReleaseCall(Call):
-    script, words, is_urgent = lua.RELEASE, 9, True
-    start = opening(script, words)
+    script, is_urgent = lua.RELEASE, True
+    has_woken_a_waiter = False
 
     def __init__(self, release: Release) -> None:
-        self._release, self.key = release, release.request.key
-        tombstone = number(TOMBSTONE_MS) if release.in_doubt else _ZERO
-        self.arguments = keys_and_entry(release.request) + number(release.fence) + tombstone
+        self._release, request = release, release.request
+        tombstone_ms = TOMBSTONE_MS if release.in_doubt else 0
+        keys = keys_of(request.key, request.token)
+        self._set(keys, entry_of(request), release.fence, tombstone_ms)
 
     def narrow_to_one_key(self) -> bool:
         release = self._release
@@ -190,6 +177,7 @@ class ReleaseCall(Call):
             found, wake_ups = found
             for each in wake_ups:
                 deliver_wake_up(each)
+            self.has_woken_a_waiter = True
         elif type(found) is not int:
             return None
         # A resent release finds nothing if its first copy did the work. After a restart or a

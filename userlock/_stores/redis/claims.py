@@ -7,8 +7,8 @@ lost, the first renewal does its work.
 
 from ..._runtime.clock import now
 from .. import base
-from ..base import Busy, Granted, Offer, Request, margin
-from .calls import ClaimCall
+from ..base import Busy, Granted, Offer, Renewal, Request, margin
+from .calls import RenewCall
 from .multiplexer import Multiplexer
 from .wire import milliseconds
 
@@ -18,7 +18,7 @@ SHORTEST_RESERVATION = 1.0  # with less left, there might be no time to renew be
 class SentClaim:
     __slots__ = ("_call", "_multiplexer")
 
-    def __init__(self, call: ClaimCall, multiplexer: Multiplexer) -> None:
+    def __init__(self, call: RenewCall, multiplexer: Multiplexer) -> None:
         self._call = call
         self._multiplexer = multiplexer
 
@@ -33,7 +33,7 @@ def send_claim(
 ) -> Granted | None:
     if (seconds := _time_reserved(queued, offer)) < SHORTEST_RESERVATION:
         return None
-    call = ClaimCall(request, offer.fence)
+    call = RenewCall(Renewal(request, offer.fence, request.lease))
     if not multiplexer.post(call):
         return None
     seconds, claim = min(seconds, request.lease), SentClaim(call, multiplexer)

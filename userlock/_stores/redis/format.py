@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 
 from ..._contender import Contender
 from ..._scope import Scope
-from ..base import Offer, hostname
+from ..base import Offer, Request, hostname
 from ..waiters import wake
 
 FOREIGN = Contender(id="foreign", label="foreign", host=None, pid=None, age=None, foreign=True)
@@ -24,8 +24,12 @@ def channel_of(client_name: str) -> str:
     return f"userlock:wake:{client_name}"
 
 
+def entry_of(request: Request) -> str:
+    return f"{request.token} {_describe(request.scope, request.label, request.pid)}"
+
+
 @lru_cache(maxsize=1024)
-def describe(scope: Scope, label: str, pid: int) -> str:
+def _describe(scope: Scope, label: str, pid: int) -> str:
     """An entry, after its token."""
     names = "".join(f",{quote(name, safe='')}" for name in sorted(scope.resources or ()))
     about = json.dumps({"label": label, "host": hostname.get(), "pid": pid}, separators=(",", ":"))

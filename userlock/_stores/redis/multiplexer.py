@@ -92,18 +92,8 @@ class Multiplexer:
         try:
             inside.add(me)
             callers[caller] = None
-            # The usual case, a caller that is alone, takes the same steps in fewer calls.
-            if (
-                len(callers) == 1 == len(calls)
-                and self._process.pid == getpid()
-                and (session := self._write_alone(caller))
-            ):
-                session.stream.wait(LONGEST_WAIT_MS)
-                if self._process.pid == getpid():
-                    self._read_alone(caller)
-            else:
-                self._arrivals.append(caller)
-                self._write_soon()
+            self._arrivals.append(caller)
+            self._write_soon()
             if caller.unfinished:
                 self._wait_until_served(caller)
             self._leave(caller)
@@ -160,36 +150,6 @@ class Multiplexer:
                 caller.parker.park(READ_FOR_ITSELF_AFTER)
                 if caller.unfinished and self._process.pid == getpid():
                     self._read()
-
-    @synchronized
-    def _write_alone(self, caller: _Caller) -> Session | None:
-        """Returns the session that took the call, if there was one with nothing else to do."""
-        if (session := self._session) is None or session.is_in_use or session.failure:
-            return None
-        if caller.session is not None or not caller.unfinished:  # a leader has dealt with it
-            return None
-        (call,) = caller.calls
-        call.caller, session.is_in_use = caller, True
-        try:
-            if has_written := session.write_if_idle(call):
-                caller.session = session
-        except RedisError as error:
-            session.failure, has_written = error, False
-        session.is_in_use = False
-        return session if has_written else None
-
-    @synchronized
-    def _read_alone(self, caller: _Caller) -> None:
-        if (session := self._session) and not (session.is_in_use or session.failure):
-            session.is_in_use = True
-            try:
-                if session.read_if_only(caller.calls[0]):
-                    caller.unfinished = 0
-            except RedisError as error:
-                session.failure = error
-            session.is_in_use = False
-        if caller.unfinished or self._arrivals:
-            self._step(True)
 
     def _write_soon(self) -> None:
         """Callers that come at the same moment share a write, as each write wakes the server."""

@@ -22,15 +22,9 @@ class Node:
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
-        breaker = self.breaker
-        if breaker.failures:
-            calls = breaker.admit(calls)
-        if calls:
+        if calls := self.breaker.admit(calls):
             self.multiplexers.for_caller().exchange(calls)
-            # The breaker counts only acquires, and one always comes alone. It need not hear of a
-            # grant unless it has counted failures.
-            if breaker.failures or type(calls[0].reply) is not int:
-                breaker.record(calls)
+            self.breaker.record(calls)
 
     def node_for(self, key: str) -> "Node":
         return self

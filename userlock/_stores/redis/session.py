@@ -71,16 +71,6 @@ class Session:
         # Only after the write, or a pause of this process would count as the server's silence.
         self._silent_since = self._silent_since or now()
 
-    def write_if_idle(self, call: Call) -> bool:
-        """`add` and `write` in one, for a call that is sent for the first time."""
-        if self._awaited or call.unanswered or call.asking:
-            return False
-        call.run_id, call.unanswered, self._in_flight[call.key] = self._run_id, 1, 1
-        self._awaited.append(call)
-        self.stream.write(call.start + call.arguments)
-        self._silent_since = now()
-        return True
-
     def read(self) -> list[Call]:
         """Returns the calls that have ended. If one needs a new connection, `failure` says why."""
         moment, awaited = now(), self._awaited
@@ -114,23 +104,6 @@ class Session:
         if self._promised and not self._is_waiting_for_replicas:
             self._ask_for_replicas()
         return ended
-
-    def read_if_only(self, call: Call) -> bool:
-        """`read`, for a call that is the only one in flight and has been answered with a number.
-
-        In any other case it returns False, and `read` must follow.
-        """
-        awaited = self._awaited
-        if len(awaited) != 1 or awaited[0] is not call or self._held_back or self._server.replicas:
-            return False
-        if (number := self.stream.read_number()) is None:
-            return False
-        awaited.pop()
-        del self._in_flight[call.key]
-        call.unanswered -= 1
-        call.reply, call.server, call.done, call.caller = number, self._server, True, None
-        self._silent_since = 0.0
-        return True
 
     def _is_crowded(self, key: str) -> bool:
         return (

@@ -63,18 +63,12 @@ class RedisStore:
         return [*map(RenewCall.result, calls)]
 
     def release(self, releases: Sequence[Release]) -> list[bool | None]:
-        if len(releases) != 1:
-            calls = [*map(ReleaseCall, releases)]
-            self._servers.exchange(calls)
-            return [*map(ReleaseCall.result, calls)]
-        call = ReleaseCall(releases[0])
-        self._servers.exchange([call])
-        if call.reply == 1:  # it was there, and nobody in this process is next
-            return [True]
-        found = call.result()
-        if type(call.reply) is list:
-            time.sleep(0)  # the next holder is in this process, so let it run first
-        return [found]
+        calls = [*map(ReleaseCall, releases)]
+        self._servers.exchange(calls)
+        found = [*map(ReleaseCall.result, calls)]
+        if True in [call.has_woken_a_waiter for call in calls]:
+            time.sleep(0)  # the next holder is in this process, so let that thread run first
+        return found
 
     def inspect(self, key: str) -> Inspection:
         call = InspectCall(key)

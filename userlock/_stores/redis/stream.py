@@ -15,9 +15,7 @@ from redis import exceptions
 from ..._runtime.sockets import wait_for_input
 from .wire import parse
 
-_FIRST_READ = 448  # bytes; few enough for Python's allocator of small objects
-_FURTHER_READS = 65536
-_COLON, _RETURN = b":\r"
+_MOST_FOR_ONE_READ = 65536
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -34,9 +32,6 @@ class Stream(Protocol):
     def read(self) -> list[Any] | None:
         """The replies that are complete, with errors as values. None if not a byte has come."""
 
-    def read_number(self) -> int | None:
-        """The next reply, if it is a number and all that has come. Else it is left to `read`."""
-
 
 def stream_of(client: Any, *, of_greenlets: bool) -> Stream:
     """Takes over an open redis-py connection."""
@@ -51,7 +46,6 @@ class _SocketStream:
         self._is_tls = hasattr(opened, "cipher")
         self._socket = opened
         self._unparsed = self.unwritten = b""
-        self._left_to_read = b""  # by read_number
         self.wait = wait_for_input(opened.fileno(), of_greenlets=of_greenlets)
 
     def write(self, commands: bytes) -> None:
@@ -67,11 +61,10 @@ class _SocketStream:
     def read(self) -> list[Any] | None:
         data = b""
         try:
-            data, self._left_to_read = self._left_to_read or self._socket.recv(_FIRST_READ), b""
-            has_more = len(data) == _FIRST_READ or self._is_tls  # which gives one record at a time
-            while has_more and (more := self._socket.recv(_FURTHER_READS)):
+            while more := self._socket.recv(_MOST_FOR_ONE_READ):
                 data += more
-                has_more = len(more) == _FURTHER_READS or self._is_tls
+                if len(more) < _MOST_FOR_ONE_READ and not self._is_tls:  # TLS gives single records
+                    break
         except _WOULD_BLOCK:
             if not data:
                 return None
@@ -83,20 +76,6 @@ class _SocketStream:
             raise exceptions.ConnectionError("Connection closed by server.")
         replies, self._unparsed = parse(self._unparsed + data)
         return replies
-
-    def read_number(self) -> int | None:
-        if self._unparsed or self._left_to_read:
-            return None
-        try:
-            data = self._socket.recv(_FIRST_READ)
-        except _WOULD_BLOCK:
-            return None
-        except OSError as error:
-            raise _broken(error) from error
-        if (digits := data[1:-2]).isdigit() and data[0] == _COLON and data[-2] == _RETURN:
-            return int(digits)
-        self._left_to_read = data
-        return None
 
 
 class _InProcessStream:
@@ -116,9 +95,6 @@ class _InProcessStream:
             return [self._client.read_response()] if self._client.can_read(0) else None
         except exceptions.ResponseError as error:
             return [error]
-
-    def read_number(self) -> int | None:
-        return None
 
 
 def _broken(error: OSError) -> Exception:

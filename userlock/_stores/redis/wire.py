@@ -1,15 +1,12 @@
 """Commands and replies as bytes. redis-py's own packing would cost a third of a hold."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from math import ceil
 from typing import Any
 
 from redis import InvalidResponse, RedisError
 from redis.connection import DefaultParser
 
-from ..base import Request
-from .format import describe
 from .lua import Script
 
 _error_from: Callable[[str], RedisError] = DefaultParser.parse_error
@@ -20,40 +17,10 @@ def pack(*words: bytes | str | int) -> bytes:
     return b"".join([b"$%d\r\n%b\r\n" % (len(text), text) for text in texts])
 
 
-def number(value: int) -> bytes:
-    """`pack(value)`."""
-    digits = b"%d" % value
-    return b"$%d\r\n%b\r\n" % (len(digits), digits)
-
-
 def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     """The start of a call with so many words after the script."""
     call = pack("EVAL", script.source) if with_source else pack("EVALSHA", script.sha)
     return b"*%d\r\n%b" % (words + 2, call)
-
-
-def keys_and_entry(request: Request) -> bytes:
-    """`pack(5, *keys_of(key, token), entry)` in one step, and only once for a request."""
-    if not request.packed:
-        key, token = request.key, request.token
-        about = describe(request.scope, request.label, request.pid)
-        size = len(key) if key.isascii() else len(key.encode())  # the rest is ASCII
-        helper = f"${size + 8}\r\n{{{key}}}:"
-        request.packed = (
-            f"$1\r\n5\r\n${size}\r\n{key}\r\n{helper}queue\r\n{helper}alive\r\n{helper}fence\r\n"
-            f"${size + 8 + len(token)}\r\n{{{key}}}:gone:{token}\r\n"
-            f"${len(token) + 1 + len(about)}\r\n{token} {about}\r\n"
-        ).encode()
-    return request.packed
-
-
-def entry_of(request: Request) -> str:
-    return f"{request.token} {describe(request.scope, request.label, request.pid)}"
-
-
-@lru_cache(maxsize=256)
-def terms(lease: float, place_ttl: float, max_waiters: int) -> bytes:
-    return pack(milliseconds(lease), milliseconds(place_ttl), max_waiters)
 
 
 def milliseconds(seconds: float) -> int:

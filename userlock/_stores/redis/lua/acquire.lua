@@ -12,9 +12,8 @@ local ticket = ARGV[5]       -- 0: it has not queued before
 
 --[[ clock.lua ]]
 
--- The two cases that make up nearly all calls come first, in as few commands as can be.
+-- Nearly always nobody holds or waits, and at most the last fence is there.
 if ticket == '0' then
-  -- Nobody holds or waits: at most the last fence is there.
   local found = redis.call('EXISTS', key, queue, tombstone, last_fence)
   local previous = found == 1 and tonumber(redis.call('GET', last_fence))
   if found == 0 or previous and previous < now_us then
@@ -26,19 +25,6 @@ if ticket == '0' then
       'userlock/1\nheld ' .. expires .. ' ' .. since .. ' ' .. fence .. ' ' .. entry .. '\n',
       'PX', lease_ms)
     return now_us
-  end
-elseif place_ms ~= '0' then
-  -- A waiter keeps its place behind a holder of the whole user, so the lock can pass to nobody.
-  local value = redis.pcall('GET', key)
-  local expires, client = string.match(type(value) == 'string' and value or '',
-    '^userlock/1\nheld (%d+) %d+ %d+ (%x+%-)%x+ x {.*}\n$')
-  local now = math.floor(now_us / 1000)
-  if expires and expires + 0 >= now
-      and redis.call('PEXPIRE', queue, place_ms) == 1
-      and redis.call('ZADD', alive, 'XX', 'CH', string.format('%d', now + place_ms), entry) == 1 then
-    redis.call('PEXPIRE', alive, place_ms)
-    local where = string.sub(entry, 1, #client) == client and 'here' or 'elsewhere'
-    return {'queued', ticket, where, expires - now + 1, now_us}
   end
 end
 
