@@ -19,7 +19,7 @@ from userlock import (
     WouldDeadlock,
 )
 from userlock._acquisition.table import table
-from userlock._stores.redis import breaker
+from userlock._stores.redis.transport import breaker
 
 
 def until_in_table(count):

@@ -24,8 +24,8 @@ from userlock._scope import Scope
 from userlock._stores import base
 from userlock._stores.redis import claims
 from userlock._stores.redis.calls import InspectCall
-from userlock._stores.redis.multiplexer import Multiplexer
-from userlock._stores.redis.server import Server
+from userlock._stores.redis.transport.multiplexer import Multiplexer
+from userlock._stores.redis.transport.server import Server
 
 block_the_hub = monkey.get_original("time", "sleep")
 

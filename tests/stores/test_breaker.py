@@ -12,7 +12,7 @@ from userlock import (
     LockUnavailable,
     LockUsageError,
 )
-from userlock._stores.redis import breaker
+from userlock._stores.redis.transport import breaker
 
 
 def open_breaker(locks, proxy):

@@ -15,7 +15,7 @@ from tests.support.places import until_asleep
 from tests.support.proxy import Proxy
 from userlock import LockTimeout, LockUnavailable
 from userlock._runtime import native
-from userlock._stores.redis import dialer, wire
+from userlock._stores.redis.transport import dialer, wire
 from userlock._stores.waiters import waiters
 
 NAME = "redis.invalid"

@@ -5,7 +5,7 @@ import socket
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from userlock._stores.redis.stream import _SocketStream
+from userlock._stores.redis.transport.stream import _SocketStream
 
 # Some of the strings look like a number's reply, and some are longer than one read.
 NUMBERS = st.integers(-2, 2**63)

@@ -103,7 +103,7 @@ class Acquirer(Waiter):
                 return
             acquisition.overlap = self._refusal(LockTimeout, blocked.holders)
             self._withdraw()
-        manager.table.force(acquisition)  # where a nested block will look for it
+        manager.table.force(acquisition)  # where a nested hold will look for its lock
         if not acquisition.skip(self._started):
             self._raise_if_stopped()
 
@@ -113,7 +113,7 @@ class Acquirer(Waiter):
         if self._last is not None:
             self._raise_if_stopped()
 
-        # 1. A request that is failing open waits for the blocks of its own process. After that it
+        # 1. A request that is failing open waits for the holds of its own process. Then it
         #    asks the store once more, since Redis may be back.
         if acquisition.outage is not None and not table.enter(acquisition):
             return self._wait_to_fail_open(tried_at)
@@ -152,7 +152,7 @@ class Acquirer(Waiter):
             return Blocked(tried_at, recheck, answer.will_wake, answer.holders)
 
         # 5. The lock is granted. It is of no use if it has run out already, and it must wait for
-        #    a block of this process that failed open. Each further try renews it meanwhile.
+        #    a hold of this process that failed open. Each further try renews it meanwhile.
         if is_aged and age >= answer.seconds - margin(answer.seconds):
             return Blocked(tried_at, recheck=0)
         if not table.enter(acquisition):

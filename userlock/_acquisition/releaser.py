@@ -68,7 +68,7 @@ class Releaser:
         for acquisition, release, found in zip(stored, releases, answers, strict=True):
             if found is None:
                 self._background[acquisition.server].put(release)
-            # Past its lease, the grant may have expired after the block ended, which is no loss.
+            # Past its lease, the grant may have expired after the hold ended, which is no loss.
             elif not found and acquisition.entered_at and now() < acquisition.lasts_until:
                 acquisition.lose(Loss.TAKEN, Step.FIND_GONE)
 

@@ -84,7 +84,7 @@ class Renewer:
                 acquisition.extend(asked_at, min(renewal.seconds, length))
             elif is_renewed is None:
                 acquisition.postpone(now() + min(RETRY_PAUSE, length / 10))
-            else:  # this does nothing if the block has ended, and its release overtook the renewal
+            else:  # this does nothing if the hold has ended, and its release overtook the renewal
                 acquisition.lose(Loss.TAKEN)
                 acquisition.postpone(asked_at)
 

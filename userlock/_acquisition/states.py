@@ -5,21 +5,21 @@ from enum import StrEnum, auto
 
 class State(StrEnum):
     WAITING = auto()
-    """It is asking the store, or sleeps until the next try."""
+    """The request is asking the store, or sleeps until the next try."""
     FAILING_OPEN = auto()
-    """The store is down and the policy lets it run, once no block of this process is in the way."""
+    """The store is down. The request may run once no hold of this process is in its way."""
     CANCELLED = auto()
-    """Another thread ended its block during the wait. Its own thread has yet to notice."""
+    """Another thread ended the hold during the wait. The request's own thread has yet to notice."""
     HELD = auto()
-    """Its block runs under the lock."""
+    """The hold runs under the lock."""
     DEGRADED = auto()
-    """Its block runs without the lock, having failed open."""
+    """The hold runs without the lock, having failed open."""
     UNLOCKED = auto()
-    """Its block runs without the lock, as the mode is OFF, or is OBSERVE and the user was busy."""
+    """The hold runs without the lock, as the mode is OFF, or is OBSERVE and the user was busy."""
     LOST = auto()
-    """Its block still runs, and another request may be running too."""
+    """The hold still runs, and another request may be running too."""
     RELEASING = auto()
-    """Its block is over or will never run, and the process has yet to clean up after it."""
+    """The hold is over or will never run, and the process has yet to clean up."""
     RELEASED = auto()
     """The store has answered the release, or that is left to the releaser's backlog."""
 
@@ -56,9 +56,9 @@ TRANSITIONS = {
     (State.HELD, Step.END): State.RELEASING,
     (State.DEGRADED, Step.END): State.RELEASING,
     (State.LOST, Step.END): State.RELEASING,
-    (State.RELEASING, Step.FIND_GONE): State.RELEASING,  # it was lost without knowing
+    (State.RELEASING, Step.FIND_GONE): State.RELEASING,  # the lock was lost, and nobody knew
     (State.RELEASING, Step.FINISH): State.RELEASED,
-    (State.RELEASED, Step.FIND_GONE): State.RELEASED,  # a commit after the block was refused
+    (State.RELEASED, Step.FIND_GONE): State.RELEASED,  # a commit after the hold was refused
 }
 """A step that is not listed for a state does nothing. So steps are safe to repeat, and when two
 threads race, the second finds that its step no longer applies."""

@@ -13,7 +13,7 @@ from .._scope import WHOLE_USER
 from .._stores.base import Failed, Release, Renewal, Request, Store, StoreError
 from .._stores.quorum.store import QuorumStore
 from .._stores.redis.format import channel_of
-from .._stores.redis.server import Server
+from .._stores.redis.transport.server import Server
 from .._stores.tokens import Tokens
 from .output import print_json, print_table
 from .servers import ask, ask_if_allowed, connection_to

@@ -7,9 +7,9 @@ from typing import Any
 from redis import RedisError, ResponseError
 from redis.exceptions import MovedError
 
-from .._stores.redis.connection import Connection
-from .._stores.redis.faults import fault_from
-from .._stores.redis.server import Server
+from .._stores.redis.transport.connection import Connection
+from .._stores.redis.transport.faults import fault_from
+from .._stores.redis.transport.server import Server
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from .._contender import Contender, Inspection
 from .._errors import LockUnavailable, LockUsageError
 from .._stores.base import StoreError
 from .._stores.quorum.store import QuorumStore
-from .._stores.redis.server import Server
+from .._stores.redis.transport.server import Server
 from .._user import GUEST, Guest, User
 from .output import complain, print_json, print_table, printable
 from .servers import ask, connection_to

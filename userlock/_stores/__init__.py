@@ -9,12 +9,12 @@ from .base import OnBreaker, Store
 from .memory import memory_store
 from .quorum.config import Quorum, quorum_in
 from .quorum.store import QuorumStore
-from .redis.discovery import Discovery
-from .redis.node import Node
-from .redis.router import Router
-from .redis.server import Server
 from .redis.store import RedisStore
-from .redis.targets import servers_of
+from .redis.transport.discovery import Discovery
+from .redis.transport.node import Node
+from .redis.transport.router import Router
+from .redis.transport.server import Server
+from .redis.transport.targets import servers_of
 from .tokens import tokens_for
 
 __all__ = ["Backend", "Quorum", "backend_for", "is_memory"]

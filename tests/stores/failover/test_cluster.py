@@ -69,7 +69,7 @@ def test_one_sick_shard_trips_only_its_own_breaker_and_delays_no_renewal(
     start_fleet, connect, monkeypatch
 ):
     fleet = start_fleet(ClusterFleet, replicas=0)
-    monkeypatch.setattr("userlock._stores.redis.breaker.FAILURES_TO_OPEN", 1)
+    monkeypatch.setattr("userlock._stores.redis.transport.breaker.FAILURES_TO_OPEN", 1)
     locks = connect(fleet.url, on_unavailable=Decision.FAIL_OPEN)
     (sick, patient), (_, healthy), (_, newcomer) = a_user_on_each_shard(fleet, locks).items()
     with Holder(locks, patient, lease=0.8), Holder(locks, healthy, lease=0.8) as holder:

@@ -56,8 +56,8 @@ def test_holders_and_waiters_leave_a_replaced_primary_that_still_takes_writes(fl
 
 
 def test_after_a_quiet_spell_the_first_hold_goes_to_the_new_primary(fleet, connect, monkeypatch):
-    monkeypatch.setattr("userlock._stores.redis.discovery.LINGER", 0)
-    monkeypatch.setattr("userlock._stores.redis.discovery.STALE_AFTER", 0)
+    monkeypatch.setattr("userlock._stores.redis.transport.discovery.LINGER", 0)
+    monkeypatch.setattr("userlock._stores.redis.transport.discovery.STALE_AFTER", 0)
     locks = connect(fleet.url)
     visit(locks)
     new = fleet.fail_over()

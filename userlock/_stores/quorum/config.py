@@ -7,9 +7,9 @@ from redis import Redis
 
 from ..._errors import LockUsageError
 from ..._options import Seconds, check_seconds
-from ..redis.server import Server
-from ..redis.targets import servers_of
-from ..redis.urls import several_in
+from ..redis.transport.server import Server
+from ..redis.transport.targets import servers_of
+from ..redis.transport.urls import several_in
 
 
 class Quorum:

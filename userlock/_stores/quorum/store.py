@@ -15,7 +15,7 @@ from .. import base
 from ..base import Answer, Busy, Failed, Granted, Offer, OnBreaker, Release, Renewal, Request
 from ..memory import memory_store
 from ..redis.calls import EvictCall, InspectCall
-from ..redis.server import Server
+from ..redis.transport.server import Server
 from .tally import Tally, Vote
 from .voter import LAGS_AFTER, Ballot, Job, Voter
 

@@ -14,11 +14,12 @@ from ..._runtime.parker import Parker
 from ..._runtime.worker import Worker, wait_until
 from ..backlog import ReleaseBacklog
 from ..base import Granted, OnBreaker, Release, Renewal, Request, StoreDown, StoreError
-from ..redis.breaker import Breaker
-from ..redis.calls import AcquireCall, Call, EvictCall, InspectCall, ReleaseCall, RenewCall
-from ..redis.faults import fault_from
-from ..redis.multiplexer import Multiplexer
-from ..redis.server import Server
+from ..redis.calls import AcquireCall, EvictCall, InspectCall, ReleaseCall, RenewCall
+from ..redis.transport.breaker import Breaker
+from ..redis.transport.call import Call
+from ..redis.transport.faults import fault_from
+from ..redis.transport.multiplexer import Multiplexer
+from ..redis.transport.server import Server
 
 LAGS_AFTER = 0.1
 

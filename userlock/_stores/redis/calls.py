@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from redis import RedisError
 
@@ -11,61 +11,14 @@ from ..._runtime.clock import now
 from .. import base
 from ..base import Answer, Busy, Failed, Granted, Place, Release, Renewal, Request, needs_release
 from . import lua
-from .faults import fault_from
-from .format import FOREIGN, contender_from, deliver_wake_up, entry_of, keys_of
-from .server import Server
-from .wire import milliseconds, opening, pack
+from .format import FOREIGN, contender_from, deliver_wake_up, entry_of, keys_of, milliseconds
+from .transport.call import Call, CountedCall
+from .transport.faults import fault_from
 
 TOMBSTONE_MS = 30_000
 
 
-class Call:
-    """One run of a script, on its way to a server and back. Every script is safe to send twice."""
-
-    script: ClassVar[lua.Script]
-    key: str
-    words: int  # in `arguments`: the number of keys, the keys, and the rest
-    arguments: bytes
-    start: bytes  # what goes before them
-
-    server: Server  # the one that gave the reply, or failed to
-    reply: Any = None  # or the RedisError that took its place
-    done = False
-    unanswered = 0  # copies that were sent, and may have run or may yet
-    run_id = ""  # of the server process that got the first unanswered copy
-    resent = False  # the last copy went to that same process
-    asking = False  # it follows a cluster's ASK
-    lacked_script = False  # it has had a NOSCRIPT
-    met_proxy_error = False
-    is_urgent = False  # its user's hand-over waits for it
-    caller: Any = None  # the multiplexer's record of who waits for it
-    failed_at = 0.0  # the same for all the calls of a round trip
-
-    def fail(self, error: RedisError, server: Server, moment: float = 0.0) -> None:
-        self.reply, self.server, self.failed_at, self.done = error, server, moment, True
-
-    def send_source(self) -> None:
-        self.start = opening(self.script, self.words, with_source=True)
-
-    def needs_replicas(self, reply: object) -> bool:
-        """Whether `reply` promises the lock, and so counts only once the replicas have it."""
-        return False
-
-    def has_one_key(self) -> bool:
-        return self.arguments.startswith(pack(1))
-
-    def narrow_to_one_key(self) -> bool:
-        """Do without the helper keys from now on, if that is possible and new."""
-        return False
-
-    def _set(self, keys: Sequence[str], *arguments: str | int) -> None:
-        self.key = keys[0]
-        self.words = 1 + len(keys) + len(arguments)
-        self.arguments = pack(len(keys), *keys, *arguments)
-        self.start = opening(self.script, self.words)
-
-
-class AcquireCall(Call):
+class AcquireCall(CountedCall):
     script = lua.ACQUIRE
 
     def __init__(self, request: Request, queue: bool, previous: Granted | Busy | None) -> None:
@@ -84,6 +37,9 @@ class AcquireCall(Call):
 
     def needs_replicas(self, reply: object) -> bool:
         return isinstance(reply, int)
+
+    def probe(self) -> Call:
+        return ProbeCall(self.key)
 
     def result(self) -> Answer:
         reply, server, in_doubt = self.reply, self.server.endpoint, self.unanswered > 0
@@ -111,7 +67,7 @@ class AcquireCall(Call):
 
 class KeptPlaces(NamedTuple):
     place: Place
-    recheck: float  # the seconds until one that may be in their way expires
+    recheck: float  # the seconds until a holder or a place that may be in their way expires
     is_blocked: bool  # until then, only a release can pass the lock on
     held_elsewhere: bool
     gone: set[int]  # the numbers of the requests that have no place
@@ -155,7 +111,8 @@ class RenewCall(Call):
 
 
 class ReleaseCall(Call):
-    script, is_urgent = lua.RELEASE, True
+    script = lua.RELEASE
+    is_urgent = is_deferrable = True
     has_woken_a_waiter = False
 
     def __init__(self, release: Release) -> None:

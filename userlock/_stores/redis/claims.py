@@ -9,8 +9,8 @@ from ..._runtime.clock import now
 from .. import base
 from ..base import Busy, Granted, Offer, Renewal, Request, margin
 from .calls import RenewCall
-from .multiplexer import Multiplexer
-from .wire import milliseconds
+from .format import milliseconds
+from .transport.multiplexer import Multiplexer
 
 SHORTEST_RESERVATION = 1.0  # with less left, there might be no time to renew before it ends
 

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from functools import lru_cache
+from math import ceil
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -18,6 +19,10 @@ def keys_of(key: str, token: str) -> tuple[str, ...]:
     """The KEYS of every script. The braces keep them all in the key's cluster slot."""
     helper = f"{{{key}}}:"
     return key, f"{helper}queue", f"{helper}alive", f"{helper}fence", f"{helper}gone:{token}"
+
+
+def milliseconds(seconds: float) -> int:
+    return ceil(seconds * 1000)
 
 
 def channel_of(client_name: str) -> str:

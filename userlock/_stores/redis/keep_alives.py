@@ -15,9 +15,9 @@ from ..base import Busy, Place, Request
 from ..per_server import PerServer
 from ..waiters import Waiter, waiters
 from .calls import KeepAliveCall
-from .node import Node
-from .router import Router
 from .subscriber import Subscriber
+from .transport.node import Node
+from .transport.router import Router
 
 BATCH = 256  # places in one call
 
@@ -38,7 +38,7 @@ class Kept:
     waiter: Waiter
     server: str
     kept_at: float
-    recheck_at: float  # when one that is in its way may have expired
+    recheck_at: float  # when a holder or a place that is in its way may have expired
     held_elsewhere: bool
     place: Place | None = None  # once a keep-alive has replaced the one in that answer
     is_asking: bool = False  # the waiter has taken over again
@@ -131,7 +131,7 @@ class _Sender:
         for kept in places:
             if kept.waiter.is_asleep:
                 by_key.setdefault(kept.request.key, []).append(kept)
-            else:  # it may be stuck in the user's own code, and unable to take its turn
+            else:  # the waiter may be stuck in the user's own code, and unable to take its turn
                 _hand_back(kept)
         batches = [
             queue[start : start + BATCH]
@@ -150,11 +150,11 @@ class _Sender:
                 kept.failed = call
                 _hand_back(kept)
             return
-        self._all.subscriber.expect(call.server)  # or it would hang up after a while
-        recheck_at = now() + result.recheck  # for each, as the one that is woken may give up
+        self._all.subscriber.expect(call.server)  # or the subscriber would hang up in a while
+        recheck_at = now() + result.recheck  # for each, as a woken waiter may give up
         for number, kept in enumerate(batch):
             kept.held_elsewhere = result.held_elsewhere
-            if number in result.gone:  # it has a reservation, or must queue again
+            if number in result.gone:  # the waiter has a reservation, or must queue again
                 _hand_back(kept)
             else:
                 kept.place, kept.kept_at = result.place, result.place.kept_at
@@ -165,7 +165,7 @@ class _Sender:
 
 
 def _hand_back(kept: Kept) -> None:
-    kept.kept_at, kept.recheck_at = now(), inf  # or it would stay due, and hurry all the others
+    kept.kept_at, kept.recheck_at = now(), inf  # or the place would stay due, and hurry the others
     kept.waiter.wake()
 
 
@@ -174,5 +174,5 @@ def _can_take_turns(queue: list[Kept]) -> bool:
     if False not in [kept.waiter.is_responsive(base.PLACE_TTL) for kept in queue]:
         return True
     for kept in queue:
-        _hand_back(kept)  # one that can still run keeps its place by itself
+        _hand_back(kept)  # a waiter that can still run keeps its place by itself
     return False

@@ -9,11 +9,11 @@ from ..._runtime.clock import now
 from ..base import POLL, Answer, Busy, Failed, Granted, Offer, Release, Renewal, Request
 from .calls import AcquireCall, EvictCall, InspectCall, ReleaseCall, RenewCall
 from .claims import send_claim
-from .faults import is_outage
 from .keep_alives import KeepAlives
-from .node import Node
-from .router import Router
-from .server import Server
+from .transport.faults import is_outage
+from .transport.node import Node
+from .transport.router import Router
+from .transport.server import Server
 
 
 class RedisStore:

@@ -6,11 +6,11 @@ from redis import RedisError
 
 from ..._runtime.clock import now
 from ..._runtime.worker import LINGER, Worker
-from .connection import Connection
 from .format import channel_of, deliver_wake_up
-from .server import Server
-from .stream import Stream, stream_of
-from .wire import pack
+from .transport.connection import Connection
+from .transport.server import Server
+from .transport.stream import Stream, stream_of
+from .transport.wire import pack
 
 READ_SLICE_MS = 50  # how soon the thread notices close()
 RECONNECT_PAUSE = 0.5
@@ -73,9 +73,8 @@ class Subscriber:
             if not self._is_primary(connection.server):
                 raise RedisError("this server has been replaced")
             if self._read(stream):
-                self._read(
-                    stream
-                )  # its wait gives up the GIL at once, to the waiter that was woken
+                # The wait in a read gives up the GIL at once, to the waiter that was woken.
+                self._read(stream)
         except RedisError:
             self._disconnect()
             self._next_subscribe = now() + RECONNECT_PAUSE

@@ -3,12 +3,8 @@
 import re
 from hashlib import sha1
 from importlib.resources import files
-from typing import NamedTuple
 
-
-class Script(NamedTuple):
-    source: bytes
-    sha: bytes
+from ..transport.wire import Script
 
 
 def _read(name: str) -> str:

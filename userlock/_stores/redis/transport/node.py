@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from ..base import OnBreaker
+from ...base import OnBreaker
 from .breaker import Breaker
-from .calls import Call
+from .call import Call
 from .multiplexers import Multiplexers
 from .server import Server
 

@@ -3,7 +3,7 @@
 import redis
 from redis.sentinel import SentinelConnectionPool
 
-from ..._errors import LockUsageError
+from ...._errors import LockUsageError
 from .cluster import Cluster
 from .sentinel import SentinelService
 from .server import Server

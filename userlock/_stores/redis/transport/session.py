@@ -7,13 +7,12 @@ from typing import Any
 
 from redis import RedisError, exceptions
 
-from ..._runtime.clock import now
-from .calls import Call
+from ...._runtime.clock import now
+from .call import Call
 from .connection import Connection
 from .faults import TooFewReplicas, is_from_proxy, needs_new_connection
-from .lua import Script
 from .stream import stream_of
-from .wire import pack
+from .wire import Script, pack
 
 # Further calls for a user wait here, where they are in no other user's way.
 MOST_FOR_ONE_KEY = 16
@@ -29,7 +28,7 @@ class Session:
     def __init__(self, connection: Connection, *, of_greenlets: bool) -> None:
         self.stream = stream_of(connection.connected(), of_greenlets=of_greenlets)
         self.failure: RedisError | None = None
-        self.is_in_use = False  # it stays so if its caller is interrupted halfway
+        self.is_in_use = False  # stays true if a caller is interrupted halfway
         self._server, self._run_id = connection.server, connection.run_id
         # One more for each ms of the round trip, so that a long network does not slow a user down.
         self._most_for_one_key = MOST_FOR_ONE_KEY + min(int(connection.latency * 1000), 100)

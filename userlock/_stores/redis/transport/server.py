@@ -9,7 +9,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from redis.sentinel import SentinelManagedConnection
 
-from ..._errors import LockUsageError
+from ...._errors import LockUsageError
 from .dialer import with_dialer
 from .hooks import GuardedCredentials, guarded_connect_function
 

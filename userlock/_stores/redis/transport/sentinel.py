@@ -8,7 +8,7 @@ from typing import Any, Self
 import redis
 from redis.sentinel import MasterNotFoundError, SentinelConnectionPool
 
-from ..._errors import LockUsageError
+from ...._errors import LockUsageError
 from .discovery import SlotMap
 from .server import Server
 from .urls import Several, pool_from

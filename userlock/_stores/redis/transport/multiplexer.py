@@ -5,7 +5,7 @@ a failure. The others sleep until their calls are done, or until they are first.
 pays for no thread switch.
 
 A connection that fails says nothing about the server, so a caller gives up only at its second
-failure. That one is always of a connection that was opened after it came.
+failure. The second is always of a connection that was opened after the caller came.
 """
 
 import sys
@@ -17,12 +17,12 @@ from typing import Any
 
 from redis import RedisError
 
-from ..._runtime import native
-from ..._runtime.blocking import Reentered
-from ..._runtime.clock import now
-from ..._runtime.mutex import skipped_if_stuck, synchronized
-from ..._runtime.parker import GreenletParker, Parker, ThreadParker
-from .calls import Call
+from ...._runtime import native
+from ...._runtime.blocking import Reentered
+from ...._runtime.clock import now
+from ...._runtime.mutex import skipped_if_stuck, synchronized
+from ...._runtime.parker import GreenletParker, Parker, ThreadParker
+from .call import Call
 from .connection import Connection
 from .server import Server
 from .session import Session
@@ -47,8 +47,8 @@ class _Caller:
         self.calls = calls
         self.unfinished = len(calls)  # once this is 0, its calls are its own again
         self.failures = 0
-        self.session: Session | None = None  # the last one that was given its calls
-        self.parker: Parker | None = None  # None unless it has to wait
+        self.session: Session | None = None  # the last session that was given its calls
+        self.parker: Parker | None = None  # None unless the caller has to wait
 
     def dismiss(self) -> None:
         self.unfinished = 0
@@ -112,13 +112,13 @@ class Multiplexer:
         return self._as_outsider(lambda: self._post(call))
 
     def read_arrived(self) -> None:
-        """It neither blocks nor switches greenlets, so any thread may call it, under a mutex."""
+        """Neither blocks nor switches greenlets, so any thread may call this, under a mutex."""
         self._as_outsider(self._read)
 
     def disconnect(self) -> None:
         """Close the connection, unless a caller is using it."""
         has_led = False
-        # A caller that leaves just then sees this one in the list, and counts on it to close.
+        # A caller that leaves just then sees this caller in the list, and leaves the closing to it.
         while not has_led and not self._callers and self._process.pid == getpid():
             caller = _Caller(())
             try:
@@ -141,10 +141,10 @@ class Multiplexer:
             if self._leader() is caller:
                 self._lead()
             elif caller.parker is None:
-                # It does not park yet, since it may have been served before it had a parker.
+                # No parking yet, since the caller may have been served before it had a parker.
                 caller.parker = self._new_parker()
             elif self._hub is not None:
-                # No timeout: the session has one, and a stalled hub can't make that expire.
+                # No timeout: a stalled hub could make it expire, but not the session's own.
                 caller.parker.park()
             else:
                 caller.parker.park(READ_FOR_ITSELF_AFTER)
@@ -179,7 +179,7 @@ class Multiplexer:
         elif session.failure is None:
             session.stream.wait(WAIT_TO_WRITE_MS if session.stream.unwritten else LONGEST_WAIT_MS)
             self.connection.refuse_if_inherited()
-            self._will_write = False  # in case an interrupt in the hub has left it set
+            self._will_write = False  # in case an interrupt in the hub has left the flag set
             self._step(True)
         else:
             self._give_up_connection(session.failure)

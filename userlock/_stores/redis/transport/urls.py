@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import redis
 
-from ..._errors import LockUsageError
+from ...._errors import LockUsageError
 
 SENTINEL_PORT = 26379
 

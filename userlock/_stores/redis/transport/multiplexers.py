@@ -4,8 +4,8 @@ import sys
 import weakref
 from collections.abc import Callable
 
-from ..._runtime import native
-from ..._runtime.mutex import synchronized
+from ...._runtime import native
+from ...._runtime.mutex import synchronized
 from .multiplexer import Multiplexer
 from .server import Server
 
@@ -20,7 +20,7 @@ class Multiplexers:
     def __init__(self, server: Server, should_reconnect: Callable[[], bool]) -> None:
         self._server, self._should_reconnect = server, should_reconnect
         self._shared = Multiplexer(server, should_reconnect=should_reconnect)
-        self._of_thread = native.new_thread_local()  # one in here ends with its thread
+        self._of_thread = native.new_thread_local()  # a multiplexer in here ends with its thread
         self._all = [weakref.ref(self._shared)]
         self._mutex = native.new_reentrant_lock()
         self._closed = False

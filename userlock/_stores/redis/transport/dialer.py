@@ -13,10 +13,10 @@ from typing import Any
 
 import redis
 
-from ..._runtime import native
-from ..._runtime.clock import now
-from ..._runtime.completion import FORK_CHECK_INTERVAL, Completion
-from ..._runtime.parker import ThreadParker
+from ...._runtime import native
+from ...._runtime.clock import now
+from ...._runtime.completion import FORK_CHECK_INTERVAL, Completion
+from ...._runtime.parker import ThreadParker
 
 # Load balancers forget a connection that has been silent for a few minutes.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
@@ -93,7 +93,7 @@ def _look_up(host: str, port: int, family: int, timeout: float) -> list[Any]:
             failure = error
         completion.finish()
 
-    # A thread for each lookup, since one that is stuck must not hold up the next.
+    # A thread for each lookup, since a lookup that is stuck must not hold up the next.
     native.start_thread(look_up)
     deadline = now() + timeout * (0.75 if (host, port) in _last_found else 1)
     while not completion.is_done and now() < deadline:

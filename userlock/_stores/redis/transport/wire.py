@@ -1,15 +1,17 @@
 """Commands and replies as bytes. redis-py's own packing would cost a third of a hold."""
 
 from collections.abc import Callable
-from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 from redis import InvalidResponse, RedisError
 from redis.connection import DefaultParser
 
-from .lua import Script
-
 _error_from: Callable[[str], RedisError] = DefaultParser.parse_error
+
+
+class Script(NamedTuple):
+    source: bytes
+    sha: bytes
 
 
 def pack(*words: bytes | str | int) -> bytes:
@@ -21,10 +23,6 @@ def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     """The start of a call with so many words after the script."""
     call = pack("EVAL", script.source) if with_source else pack("EVALSHA", script.sha)
     return b"*%d\r\n%b" % (words + 2, call)
-
-
-def milliseconds(seconds: float) -> int:
-    return ceil(seconds * 1000)
 
 
 def parse(data: bytes) -> tuple[list[Any], bytes]:

@@ -7,7 +7,7 @@ from redis import RedisCluster
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from redis.exceptions import ClusterDownError
 
-from ..._errors import LockUsageError
+from ...._errors import LockUsageError
 from .discovery import SlotMap
 from .server import Address, Server
 from .urls import Several, pool_from
@@ -57,7 +57,7 @@ class Cluster:
             shard = [self.locate((host or b"").decode(), port, seed) for host, port, *_ in nodes]
             owners[first : last + 1] = shard[:1] * (last + 1 - first)
             members += shard
-        if not members:  # one that is new, or was removed
+        if not members:  # the node is new, or was removed
             raise ClusterDownError("this node knows of no slot")
         return SlotMap(owners, members, is_doubtful=None in owners)
 

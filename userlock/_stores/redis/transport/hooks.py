@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import redis
 
-from ..._runtime import native
-from ..._runtime.clock import now
-from ..._runtime.completion import FORK_CHECK_INTERVAL, Completion
+from ...._runtime import native
+from ...._runtime.clock import now
+from ...._runtime.completion import FORK_CHECK_INTERVAL, Completion
 
 Credentials: TypeAlias = tuple[str] | tuple[str, str]
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from redis import exceptions
 
-from ..._errors import LockUsageError
-from ..._runtime import native
-from ..._runtime.clock import now
-from ..._runtime.process import this_process
+from ...._errors import LockUsageError
+from ...._runtime import native
+from ...._runtime.clock import now
+from ...._runtime.process import this_process
 from .faults import TurnedAway, callers_own_error, detach, is_hang_up
 from .server import Server
 
@@ -72,8 +72,8 @@ class Connection:
     def _open(self) -> bytes:
         """Returns what the server says of itself, if it may.
 
-        One that is full or wants a password says so once and hangs up. Were the first command a
-        caller's, those behind it would not hear why, and would take it for an outage.
+        A server that is full or wants a password says so once and hangs up. Were the first command
+        a caller's, the callers behind would not hear why, and would take that for an outage.
         """
         if not self.server.hangs_up_on_info:
             self._connect()

@@ -5,9 +5,9 @@ from functools import partial
 
 from redis import exceptions
 
-from ..._runtime.clock import now
-from ..base import OnBreaker
-from .calls import Call, ReleaseCall
+from ...._runtime.clock import now
+from ...base import OnBreaker
+from .call import Call
 from .discovery import Discovery
 from .faults import fault_from, is_outage
 from .node import Node
@@ -69,8 +69,8 @@ class Router:
         deadline = now() + self._template.timeout
         for number, (address, calls) in enumerate(by_address.items()):
             node = self._node_at(address)
-            if number and now() > deadline and isinstance(calls[0], ReleaseCall):
-                # Leaving a block must not take a timeout for each shard. These are retried later.
+            if number and now() > deadline and calls[0].is_deferrable:
+                # Leaving a hold must not take a timeout for each shard. These are retried later.
                 for call in calls:
                     call.fail(exceptions.TryAgainError("another shard took too long"), node.server)
                 continue

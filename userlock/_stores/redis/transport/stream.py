@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from redis import exceptions
 
-from ..._runtime.sockets import wait_for_input
+from ...._runtime.sockets import wait_for_input
 from .wire import parse
 
 _MOST_FOR_ONE_READ = 65536

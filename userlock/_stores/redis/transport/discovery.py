@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 from redis import RedisError
 from redis.crc import key_slot
 
-from ..._log import log
-from ..._runtime import native
-from ..._runtime.clock import now
-from ..._runtime.completion import Completion
-from ..._runtime.worker import LINGER, Worker
+from ...._log import log
+from ...._runtime import native
+from ...._runtime.clock import now
+from ...._runtime.completion import Completion
+from ...._runtime.worker import LINGER, Worker
 from .connection import Connection
 from .faults import fault_from, is_outage
 from .server import Address, Server
@@ -34,7 +34,7 @@ class SlotMap(NamedTuple):
     owners: list[Address | None]  # the primary of each slot; Sentinel has a single slot
     members: Sequence[Address] = ()  # further servers that can be asked
     epoch: int = 0
-    is_doubtful: bool = False  # this seed may be the one that is cut off, so ask one more
+    is_doubtful: bool = False  # this seed may be the one that is cut off, so ask another
 
 
 class Deployment(Protocol):

@@ -1,22 +1,22 @@
 """One server's circuit breaker: during an outage, new callers hear of it at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from logging import WARNING
 
 from redis import RedisError
 
-from ..._log import log, log_sparingly
-from ..._runtime.clock import now
-from ..._runtime.worker import Worker
-from ..base import OnBreaker
-from .calls import AcquireCall, Call, ProbeCall
+from ...._log import log, log_sparingly
+from ...._runtime.clock import now
+from ...._runtime.worker import Worker
+from ...base import OnBreaker
+from .call import Call, CountedCall
 from .faults import TooFewReplicas, fault_from, is_from_proxy, is_outage
 from .multiplexer import Multiplexer
 from .server import Server
 
 FAILURES_TO_OPEN = 5
 PROBE_INTERVAL = 0.25
-FORGET_AFTER = 60.0  # with no caller for so long, it closes, and the next caller finds out
+FORGET_AFTER = 60.0  # with no caller for so long, a breaker closes, and the next finds out
 
 
 class Breaker:
@@ -37,7 +37,8 @@ class Breaker:
         self.failures = 0  # round trips in a row, however many calls each had
         self._last_failed_at = 0.0
         self._last_error = RedisError()
-        self._last_key = ""  # the probe uses a caller's key, since an ACL may forbid any other
+        # The probe uses the key of a call that failed, since an ACL may forbid any other.
+        self._new_probe: Callable[[], Call]
         self._last_caller = 0.0
         self._next_probe = 0.0
         self._opening: dict[str, object] = {}  # names the call that reports the present opening
@@ -60,17 +61,17 @@ class Breaker:
             return calls
         for call in calls:
             # A waiter is let through, or its place in the queue would expire.
-            if isinstance(call, AcquireCall) and call.is_newcomer and (error := self.refusal()):
+            if isinstance(call, CountedCall) and call.is_newcomer and (error := self.refusal()):
                 call.fail(error, self._server)
         return [call for call in calls if not call.done]
 
     def record(self, calls: Sequence[Call]) -> None:
-        """Note how the acquires among finished calls went."""
+        """Note how the counted calls among these finished calls went."""
         for call in calls:
-            if not isinstance(call, AcquireCall):
+            if not isinstance(call, CountedCall):
                 continue
             if isinstance(call.reply, RedisError) and is_from_proxy(call.reply):
-                # It says nothing of the other keys, which may be on other servers behind the proxy.
+                # Other keys may be on other servers behind the proxy, and be served.
                 fault = fault_from(call.reply, self._server)
                 log_sparingly("a proxy reports an outage: %s", fault, level=WARNING)
             elif is_outage(call.reply, self._server):
@@ -88,9 +89,9 @@ class Breaker:
         """The outage is a lack of replicas, and the reply is a "busy", which waits for none."""
         return isinstance(self._last_error, TooFewReplicas) and isinstance(call.reply, list)
 
-    def _note_failure(self, call: Call) -> None:
+    def _note_failure(self, call: CountedCall) -> None:
         self._last_failed_at = call.failed_at
-        self._last_error, self._last_key = call.reply, call.key
+        self._last_error, self._new_probe = call.reply, call.probe
         self._last_caller = now()
         self._next_probe = now() + PROBE_INTERVAL
         self.failures += 1
@@ -111,13 +112,13 @@ class Breaker:
             self._on_change(self._server.description, None)
             self._opening.clear()
         if self.is_open():
-            self._report_opening()  # it may have opened again while its closing was reported
+            self._report_opening()  # the breaker may have opened again during that report
             return self._next_probe
         self._probes.disconnect()
         return None
 
     def _probe(self) -> None:
-        call = ProbeCall(self._last_key)
+        call = self._new_probe()
         self._probes.exchange([call])
         self._next_probe = now() + PROBE_INTERVAL
         if not is_outage(call.reply, self._server):

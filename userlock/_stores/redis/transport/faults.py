@@ -6,8 +6,8 @@ import ssl
 
 from redis import exceptions
 
-from ..._errors import LockUsageError
-from ..base import StoreDown, StoreError, Unconfirmed
+from ...._errors import LockUsageError
+from ...base import StoreDown, StoreError, Unconfirmed
 from .hooks import HookFailed
 from .server import Server
 
