@@ -12,6 +12,7 @@ from tests.support.server import RedisServer
 from tests.support.threads import background_threads, started
 from userlock import UserLock, _log
 from userlock._acquisition.table import table
+from userlock._acquisition.unfinished import unfinished
 from userlock._runtime import native
 from userlock._stores import memory
 from userlock._stores.waiters import waiters
@@ -60,7 +61,7 @@ def nothing_left_behind():
     """Runs after every test, once its locks are closed."""
     yield
     until(lambda: background_threads() == 0, patience=5)
-    holders = [table.get()._locks, waiters.get()]
+    holders = [table.get()._locks, waiters.get(), unfinished.get()]
     holders += [store._entries for store in memory._stores.get().values()]
     leftovers = [name for holder in holders for name in holder]
     for holder in holders:

@@ -153,7 +153,7 @@ def test_entering_by_hand_holds_until_the_release(locks):
     assert is_free(locks)
 
 
-def test_close_leaves_a_running_block_its_lock(locks, url, connect):
+def test_close_leaves_the_callers_own_hold_its_lock(locks, url, connect):
     closing = connect(url)
     with closing.hold(USER) as lease:
         closing.close()

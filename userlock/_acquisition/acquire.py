@@ -55,6 +55,7 @@ class Acquirer(Waiter):
 
     def acquire(self) -> None:
         """Return once the acquisition has entered. On an error, the caller must give it up."""
+        self._manager.unfinished[self._acquisition] = self._manager
         if self._acquisition.mode is Mode.ENFORCE:
             self._wait_for_lock(self._wait.outage)
         else:

@@ -1,12 +1,17 @@
 """The running parts of one `UserLock` in one process."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from .._errors import LockClosed
 from .._events import Listener
 from .._mode import Mode, ModeHook
 from .._options import Options
+from .._runtime import native
+from .._runtime.blocking import may_block
+from .._runtime.clock import now
 from .._runtime.process import this_process
+from .._runtime.worker import wait_until
 from .._stores import Backend
 from .._stores.base import Request
 from .._stores.per_server import PerServer
@@ -18,7 +23,11 @@ from .releaser import Releaser
 from .renewer import Renewer
 from .reporter import Reporter
 from .retrying import RetryWait
+from .states import RUNNING
 from .table import table
+from .unfinished import unfinished
+
+CLOSING_PACE = 0.01
 
 
 class LockManager:
@@ -35,10 +44,10 @@ class LockManager:
         self.namespace = namespace
         self.retry_wait = retry_wait
         self.mode = mode
-        self.table, self.waiters = table.get(), waiters.get()
+        self.table, self.waiters, self.unfinished = table.get(), waiters.get(), unfinished.get()
         self.reporter = Reporter(listeners)
         self.store = backend.open(self.reporter.report_breaker)
-        self.closed = False
+        self.closed = self._has_ended = False
         self._process, self._tokens = this_process(), tokens_for(backend.address)
         self._timeout = timeout
         self.renewers = PerServer(lambda: Renewer(lambda: self.store, self.reporter, timeout))
@@ -60,9 +69,35 @@ class LockManager:
             self.renewers[acquisition.server].watch(acquisition)
 
     def close(self, patience: float, own: Collection[Acquisition]) -> None:
+        """Turn new holds away, wait for all acquisitions but `own`, and end the background work."""
         self.closed = True
         wake_all()
+        finish = partial(self._finish_closing, now() + patience, own, native.running_task())
+        if may_block():
+            finish()
+        else:  # as for a signal handler in gevent's hub, without which no hold could finish
+            native.start_thread(partial(_in_own_thread, finish))
+
+    def _finish_closing(self, deadline: float, own: Collection[Acquisition], task: object) -> None:
+        def is_awaited(acquisition: Acquisition) -> bool:
+            # A signal handler may have interrupted its own thread's wait or release.
+            is_interrupted = acquisition.taker == task and acquisition.state not in RUNNING
+            return acquisition not in own and not is_interrupted
+
+        def are_finished() -> bool:
+            ours = [each for each, manager in self.unfinished.copy().items() if manager is self]
+            return self._has_ended or True not in map(is_awaited, ours)
+
+        wait_until(are_finished, deadline - now(), pace=CLOSING_PACE)
+        self._has_ended = True
         self.renewers.close()
         self.releaser.close()
         self.store.close()
         self.reporter.close(3 * self._timeout)
+
+
+def _in_own_thread(work: Callable[[], None]) -> None:
+    try:
+        work()
+    finally:
+        native.tidy_up_thread()

@@ -13,6 +13,7 @@ from .renewer import Renewer
 from .reporter import Reporter
 from .states import Step
 from .table import table
+from .unfinished import unfinished
 
 
 class Releaser:
@@ -28,7 +29,7 @@ class Releaser:
         self._store = store
         self._renewers = renewers
         self._reporter = reporter
-        self._table = table.get()
+        self._table, self._unfinished = table.get(), unfinished.get()
         self._background = PerServer(lambda: _Background(store, self._clean_up_later, timeout))
 
     def release(self, acquisitions: Sequence[Acquisition]) -> None:
@@ -79,6 +80,7 @@ class Releaser:
             self._reporter.report_end(acquisition)
         elif acquisition.unreported:
             self._reporter.later(self._reporter.report_end, acquisition)
+        self._unfinished.pop(acquisition, None)
         acquisition.finish()
 
     def _clean_up_later(self, acquisition: Acquisition) -> Release | None:

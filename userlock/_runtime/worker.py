@@ -1,15 +1,15 @@
 """A native background thread that exists only while it has work."""
 
 import atexit
-import time
 import weakref
 from collections.abc import Callable
 from math import inf
 
 from .._log import log
 from . import native
+from .blocking import may_block
 from .clock import now
-from .parker import ThreadParker
+from .parker import ThreadParker, parker_for_caller
 from .process import PerProcess
 
 # This is sooner than a woken waiter's first renewal, so its entry need not wake the renewer.
@@ -111,7 +111,8 @@ def _wind_down() -> None:
         worker._on_process_exit()
 
 
-def wait_until(condition: Callable[[], bool], patience: float) -> None:
+def wait_until(condition: Callable[[], bool], patience: float, pace: float = 0.001) -> None:
+    """Other greenlets run meanwhile, also without gevent's patch."""
     deadline = now() + patience
     while not condition() and now() < deadline:
-        time.sleep(0.001)
+        (parker_for_caller() if may_block() else ThreadParker()).park(pace)
