@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
+from .._contender import Inspection
 from .._errors import LockClosed
 from .._events import Listener
 from .._mode import Mode, ModeHook
@@ -63,6 +64,9 @@ class LockManager:
         if self.closed:
             raise LockClosed
 
+    def inspect(self, key: str) -> Inspection:
+        return self.store.inspect(key)
+
     def restart_max_hold(self, acquisitions: Sequence[Acquisition], starts_at: float) -> None:
         for acquisition in acquisitions:
             acquisition.restart_max_hold(starts_at)
@@ -91,6 +95,9 @@ class LockManager:
         wait_until(are_finished, deadline - now(), pace=CLOSING_PACE)
         self._has_ended = True
         self.renewers.close()
+        self._close_all_but_renewers()
+
+    def _close_all_but_renewers(self) -> None:
         self.releaser.close()
         self.store.close()
         self.reporter.close(3 * self._timeout)

@@ -31,6 +31,7 @@ class Releaser:
         self._reporter = reporter
         self._table, self._unfinished = table.get(), unfinished.get()
         self._background = PerServer(lambda: _Background(store, self._clean_up_later, timeout))
+        self.after_release: Callable[[], None] = lambda: None  # runs in the releasing thread
 
     def release(self, acquisitions: Sequence[Acquisition]) -> None:
         """Release them in one round trip. What gets no answer is retried in the background."""
@@ -46,10 +47,12 @@ class Releaser:
             self._follow_up(stored, releases, self._store().release(releases))
         for acquisition in acquisitions:  # only now, as the next holder is waiting for the store
             self._clean_up(acquisition)
+        self.after_release()
 
     def release_later(self, acquisition: Acquisition) -> None:
         """Leave all of it to the background. This waits for no store, and takes no mutex."""
         self._background[acquisition.server].put(acquisition)
+        self.after_release()
 
     def withdraw(self, acquisition: Acquisition) -> None:
         """Give up in the background what the store may have of one that runs on without it."""

@@ -39,6 +39,10 @@ class Renewer:
     def forget(self, acquisition: Acquisition) -> None:
         self._watched.pop(acquisition, None)
 
+    def end_when_idle(self) -> None:
+        """From now on, the thread lives only while there is something to renew."""
+        self._worker.stop(patience=0)
+
     def close(self) -> None:
         self._closed = True
         self._worker.stop(patience=3 * self._timeout)

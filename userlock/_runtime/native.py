@@ -11,6 +11,7 @@ import gc
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from operator import call
@@ -39,17 +40,37 @@ get the ids that ours had in the master.
 os.register_at_fork(after_in_child=lambda: this_thread.__dict__.pop("on_end", None))
 
 
+_running: dict[object, int] = {}  # the process id for each of our threads, until its last line
+_ended: deque[int] = deque(maxlen=64)  # the system's ids of the latest threads to pass that line
+
+
 def start_thread(target: Callable[[], None]) -> None:
     """Start a daemon thread in one step: an interrupt can't catch it half started."""
     is_ours = "on_end" in this_thread.__dict__
-    hub = this_thread.application_hub if is_ours else current_hub()
-    _start_new_thread(_run_own_thread, (target, hub))
+    hub, name = this_thread.application_hub if is_ours else current_hub(), object()
+    try:
+        _running[name] = os.getpid()
+        _start_new_thread(_run_own_thread, (target, hub, name))
+    except BaseException:
+        _running.pop(name, None)
+        raise
 
 
-def _run_own_thread(target: Callable[[], None], hub: Any) -> None:
+def _run_own_thread(target: Callable[[], None], hub: Any, name: object) -> None:
     this_thread.application_hub = hub
     this_thread.on_end = []
-    target()
+    try:
+        target()
+    finally:
+        _ended.append(_thread.get_native_id())
+        _running.pop(name, None)
+
+
+def has_own_threads() -> bool:
+    """A thread needs the GIL also after its last line. Only Linux tells when that is over."""
+    if os.getpid() in _running.copy().values():
+        return True
+    return True in [os.path.exists(f"/proc/self/task/{each}") for each in _ended.copy()]
 
 
 def application_hub() -> Any:
