@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 from redis import Redis, RedisCluster
 
 from .._acquisition.manager import LockManager
+from .._acquisition.prefork import Managers
 from .._acquisition.retrying import RetryWait
 from .._contender import Inspection
 from .._errors import LockUnavailable, LockUsageError
@@ -30,7 +31,6 @@ from .._options import (
     check_seconds,
 )
 from .._outage import Decision, Policy
-from .._runtime.process import PerProcess
 from .._sql.database import BaseDatabase
 from .._sql.transaction import unchecked
 from .._stores import Quorum, backend_for
@@ -143,16 +143,8 @@ class UserLock:
             check_seconds("grace", grace, may_be_zero=True),
         )
         self._namespace = f"{self._backend.address} {self._prefix!r}"
-        self._managers = PerProcess(
-            partial(
-                LockManager,
-                self._backend,
-                self._namespace,
-                timeout,
-                retry_wait,
-                check_mode(mode),
-                self._listeners,
-            )
+        self._managers = Managers(
+            self._backend, self._namespace, timeout, retry_wait, check_mode(mode), self._listeners
         )
         self._modules_by_label: dict[str, str] = {}  # of the guards that have once=
         self._closed = False
@@ -307,7 +299,7 @@ class UserLock:
         try:
             (manager := self._manager()).refuse_if_closed()
             # Another spelling's key shows something of its own only if a stranger has that key.
-            found = [manager.store.inspect(each) for each in self._keys_of(user)]
+            found = [manager.inspect(each) for each in self._keys_of(user)]
             return next((each for each in found if each.holders), found[0])
         except StoreError as failure:
             raise LockUnavailable(
