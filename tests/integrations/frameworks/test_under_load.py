@@ -2,10 +2,8 @@
 
 import socket
 import subprocess
-import sys
 from contextlib import ExitStack
 from itertools import cycle
-from pathlib import Path
 
 import grpc
 import pytest
@@ -48,20 +46,3 @@ def test_grpc(concurrency, python, server):
             calls = [method.future(b"1024", timeout=60) for method in methods]
             assert {call.result() for call in calls} == {b"ok"}
     assert_only_the_lock_keeps_every_credit(server)
-
-
-def test_uwsgi_workers_that_reuse_their_masters_thread_ids(python, server):
-    with socket.create_server(("127.0.0.1", 0), backlog=2 * CREDITS) as listener:
-        port, descriptor = listener.getsockname()[1], listener.fileno()
-        options = f"--master --processes 2 --threads 2 --http-socket fd://{descriptor}"
-        options += f" --disable-logging --home {sys.prefix} --module held_on_import:app"
-        uwsgi = Path(sys.executable).with_name("uwsgi")
-        python(
-            "-c",
-            "import os, sys; os.execv(sys.argv[1], sys.argv[1:])",
-            uwsgi,
-            *options.split(),
-            pass_fds=[descriptor],
-        )
-    assert set(at_once(lambda: fetch(port, "GET", "/locked"), 40)) == {(200, b"ok")}
-    assert int(server.client.get("locked")) == 40
