@@ -18,6 +18,7 @@ from ._errors import (
 from ._events import Event, EventKind
 from ._handlers.markers import locking, read_only
 from ._leases.lease import Lease
+from ._libraries import hook_libraries as _hook_libraries
 from ._mode import Mode
 from ._once import Once
 from ._outage import Decision, Outage
@@ -52,3 +53,5 @@ __all__ = [
     "locking",
     "read_only",
 ]
+
+_hook_libraries()

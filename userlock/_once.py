@@ -7,11 +7,11 @@ from collections.abc import Callable, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 from uuid import UUID
 
 from ._errors import BadKey, LockUsageError
-from ._options import Seconds, check_callable, check_seconds
+from ._options import Seconds, check_callable, check_flag, check_seconds
 
 MAX_KEY_LENGTH = 255
 
@@ -36,41 +36,50 @@ class Once:
       gives an int, a UUID, 1 to 255 characters, or None for an ordinary request. Without `key`,
       this sets the options of the `Idempotency-Key` header.
     - `payload` gives, in the same way, what a repeat must match. One that differs raises
-      `KeyReused`.
-    - `codec` encodes the answer. It is anything with `dumps` and `loads`.
+      `KeyReused`. By default the arguments that are plain data are compared, and with False
+      nothing is.
+    - `codec` encodes the answer, and is anything with `dumps` and `loads`. The default keeps JSON's
+      types, the standard library's values, dataclasses, pydantic models and protobuf messages.
     - `keep` is how long the key is remembered, in seconds or as a `timedelta`.
     - `recover` is called like the handler if the first request committed but left no answer, and
       its result is kept. Without it, such a repeat raises `AnswerLost`.
     - `required` refuses a request that has no key, with `LockUsageError` or over HTTP with a 400.
+    - `retry_if(answer)` says that an answer is a failure, such as "try again". If nothing was
+      committed, a repeat then runs the handler.
+    - `claim_first` commits the receipt before the handler runs, for effects outside the database.
+      After a crash or an error, a repeat then gets `AnswerLost`, or `recover`.
     """
-
-    __slots__ = ("_codec", "_keep", "_key", "_payload", "_recover", "_required")
 
     def __init__(
         self,
         key: Callable[..., object] | str | None = None,
         *,
-        payload: Callable[..., object] | str | None = None,
-        codec: Codec = json,
+        payload: Callable[..., object] | str | Literal[False] | None = None,
+        codec: Codec | None = None,
         keep: Seconds = 86400,
         recover: Callable[..., Any] | None = None,
         required: bool = False,
+        retry_if: Callable[[Any], object] | None = None,
+        claim_first: bool = False,
     ) -> None:
-        for name, source in (("once", key), ("payload", payload)):
+        for name, source in (("once", key), ("payload", None if payload is False else payload)):
             if source is not None and not isinstance(source, str):
                 check_callable(name, source)
-        if recover is not None:
-            check_callable("recover", recover)
-        if not all(callable(getattr(codec, name, None)) for name in ("dumps", "loads")):
+        for name, function in (("recover", recover), ("retry_if", retry_if)):
+            if function is not None:
+                check_callable(name, function)
+        if codec is not None and not all(
+            callable(getattr(codec, name, None)) for name in ("dumps", "loads")
+        ):
             raise LockUsageError(f"codec must have dumps and loads, as json has, not {codec!r}")
-        if not isinstance(required, bool):
-            raise LockUsageError(f"required must be True or False, not {required!r}")
         self._key = key
         self._payload = payload
         self._codec = codec
         self._keep = check_seconds("keep", keep)
         self._recover = recover
-        self._required = required
+        self._required = check_flag("required", required)
+        self._retry_if = retry_if
+        self._claim_first = check_flag("claim_first", claim_first)
 
 
 def to_once(given: Once | Callable[..., object] | str | None) -> Once | None:
@@ -95,6 +104,8 @@ def digest_of(payload: object) -> str:
             payload = json.dumps(payload, sort_keys=True, default=_plain).encode()
         except (TypeError, ValueError) as error:
             raise LockUsageError(f"payload= must give bytes or plain data: {error}") from None
+        except RecursionError:  # a client may have sent it
+            raise BadKey("this request has a key, and is nested too deeply to compare") from None
     return hashlib.sha256(payload).hexdigest()
 
 

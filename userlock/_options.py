@@ -139,7 +139,7 @@ def _resources(name: str, value: object) -> frozenset[str] | None:
     return names
 
 
-def _flag(name: str, value: object) -> bool:
+def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise LockUsageError(f"{name} must be True or False, not {quoted(value)}")
     return value
@@ -158,6 +158,6 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_waiters": check_count,
     "on_unavailable": _policy,
     "resources": _resources,
-    "shared": _flag,
+    "shared": check_flag,
     "label": _label,
 }

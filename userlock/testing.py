@@ -19,10 +19,11 @@ from ._options import HoldOptions
 from ._outage import Decision
 from ._runtime.clock import now
 from ._runtime.parker import parker_for_caller
+from ._sql.connection import connections_of_caller
 from ._sql.versions import Versions
 from ._stores.base import Failed, Request, Store, StoreDown
 from ._stores.waiters import wake_all
-from ._user import UserLike
+from ._user import UserLike, to_user
 
 __all__ = [
     "assert_runs_in_turn",
@@ -105,16 +106,22 @@ def rival_commit(locks: UserLock, user: UserLike) -> Iterator[None]:
     """During the `with` block, act as if a rival had committed for `user` behind each hold.
 
     So the hold's next writing commit is refused with `LockLost`. Nothing is written to the database
-    for the rival. It raises `LockUsageError` if `locks` has no `database=`.
+    for the rival. It raises `LockUsageError` if `locks` has no `database=`, and inside Django's
+    `TestCase`, which never commits.
     """
     manager, key, database = locks._manager(), locks._keys_of(user)[0], locks._database
     if database is None:
         raise LockUsageError("rival_commit needs a UserLock that has a database=")
+    source = database.source_of(database.locate(to_user(user, locks._region)))
+    if True in [each.is_under_test() for each in connections_of_caller(source)]:
+        raise LockUsageError(
+            "rival_commit can't refuse a commit inside Django's TestCase, which never commits; "
+            "use TransactionTestCase, or pytest.mark.django_db(transaction=True)"
+        )
     versions_for = database._versions_for
 
     def outdate(versions: Versions) -> Versions:
-        if versions.acquisition.request.key == key:
-            vars(versions)["is_unchanged"] = lambda _: False
+        versions.is_outdated |= versions.acquisition.request.key == key
         return versions
 
     for acquisition in manager.table.running((manager.address, key)):

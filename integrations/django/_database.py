@@ -1,7 +1,7 @@
 """`USERLOCK["DATABASE"]`: which alias has a user's data."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 from django.apps import apps
@@ -11,7 +11,7 @@ from django.db import connections
 from userlock import Lease, LockUsageError, User
 from userlock.adapter import BaseDatabase, Transaction
 
-from ._hooks import transaction_on
+from .._hooks.django_connections import follow
 
 TABLES = "userlock.integrations.django.tables"
 
@@ -20,7 +20,6 @@ class Database(BaseDatabase):
     set_up = "run `manage.py migrate`, with --database for each alias that DATABASE gives"
 
     def __init__(self, alias: str | Callable[[User], str]) -> None:
-        # That app also installs the hooks, and without them nothing would be checked.
         if not apps.is_installed(TABLES):
             raise LockUsageError(f"DATABASE needs {TABLES!r} in INSTALLED_APPS")
         self._alias = alias if callable(alias) else _known(alias)
@@ -29,20 +28,13 @@ class Database(BaseDatabase):
     def locate(self, user: User) -> str:
         return _known(self._alias(user)) if callable(self._alias) else self._alias
 
-    @contextmanager
-    def borrow(self, alias: str) -> Iterator[tuple[Transaction, Any]]:
-        connection = connections[alias]
-        connection.validate_no_broken_transaction()
-        # By way of a cursor, which also reconnects if Django's health check finds that needed.
-        with connection.cursor(), connection.wrap_database_errors:
-            yield transaction_on(connection), connection.connection
+    def borrow(self, alias: str) -> AbstractContextManager[tuple[Transaction, Any]]:
+        return follow(connections[alias]).lend()
 
     @contextmanager
-    def borrow_for_answer(
-        self, alias: str, *, has_committed: bool
-    ) -> Iterator[tuple[Transaction, Any, bool]]:
-        with self.borrow(alias) as (transaction, raw):
-            yield transaction, raw, not connections[alias].autocommit
+    def borrow_spare(self, alias: str) -> Iterator[tuple[Transaction, Any]]:
+        with closing(connections.create_connection(alias)) as spare, follow(spare).lend() as lent:
+            yield lent
 
     def checks(self, alias: str, leases: Iterable[Lease]) -> bool:
         """Whether commits to `alias` are checked for any of these leases."""

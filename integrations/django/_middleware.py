@@ -23,7 +23,7 @@ from userlock.adapter import Turn
 from .._guests import user_or_guest
 from .._http import Refusal, problem_for
 from . import _once
-from ._freshness import reload_user_and_session
+from ._freshness import refuse_deleted_user
 from ._lost_leases import no_commit_once_lost
 from ._routes import route_of
 from ._settings import configuration
@@ -68,8 +68,8 @@ class UserLockMiddleware:
     - `ON_REFUSAL` is called with the request and the error, and may give a response in place of the
       429 or 503.
     - `MODE`, `WAIT`, `LEASE`, `MAX_HOLD`, `MAX_WAITERS`, `ON_UNAVAILABLE`, `REDIS_TIMEOUT`,
-      `RETRY_WAIT`, `REPLICAS`, `PREFIX`, `IDENTIFY` and `ON_EVENT` are the settings of `UserLock`
-      that have those names in lower case.
+      `RETRY_WAIT`, `REPLICAS`, `GRACE`, `PREFIX`, `IDENTIFY` and `ON_EVENT` are the settings of
+      `UserLock` that have those names in lower case.
     """
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
@@ -135,7 +135,7 @@ class UserLockMiddleware:
             return refusal
         if turn.leases:
             vars(request)[_CLEAN_UP].enter_context(no_commit_once_lost(turn))
-            reload_user_and_session(request)
+            refuse_deleted_user(request)
             if settings.on_locked:
                 settings.on_locked(request)
         try:

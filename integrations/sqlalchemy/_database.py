@@ -1,18 +1,24 @@
 """Which engine has a user's data, and the upkeep of its tables."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
+from weakref import WeakSet
 
-from sqlalchemy import Engine, MetaData
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import URL, Connection, Dialect, Engine, MetaData, event
+from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import scoped_session, sessionmaker
-from sqlalchemy.schema import CreateTable
 
 from userlock import LockUsageError, User
 from userlock.adapter import BaseDatabase, Transaction
 
-from . import _hooks, _in_use, _sessions, _tables
+from .._hooks import sqlalchemy_orm  # noqa: F401  (without the hooks, nothing would be checked)
+from .._hooks.sqlalchemy_engine import follow
+from . import _tables
+
+_given_urls: set[URL] = set()
+_seen: WeakSet[Dialect] = WeakSet()  # the engines that were given to a Database, or have committed
 
 
 class Database(BaseDatabase):
@@ -30,12 +36,14 @@ class Database(BaseDatabase):
     set_up = "call database.create_tables(engine), or add Database.metadata to your migrations"
     """How the tables are created, for the error that says that they are missing."""
 
+    errors = (SQLAlchemyError,)
+    """SQLAlchemy's errors."""
+
     def __init__(self, engine: Engine | Callable[[User], Engine]) -> None:
         self._engine = engine if _is_function(engine) else _checked(engine)
         if isinstance(engine, Engine):
-            _hooks.note_given(engine)
-        _hooks.install()
-        _sessions.install()
+            _seen.add(engine.dialect)
+            _given_urls.add(engine.url)
 
     def create_tables(self, engine: Engine | None = None) -> None:
         """Create userlock's tables in `engine`, unless they exist.
@@ -43,13 +51,8 @@ class Database(BaseDatabase):
         If the `Database` chooses its engine by user, call this for each engine. Leaving `engine`
         out then raises `LockUsageError`.
         """
-        engine = self._or_the_only(engine)
-        for table in self.metadata.sorted_tables:
-            try:
-                table.create(engine, checkfirst=True)
-            except DBAPIError:  # another process may be creating it just now
-                with engine.begin() as connection:
-                    connection.execute(CreateTable(table, if_not_exists=True))
+        with self.borrow(self._or_the_only(engine)) as (transaction, connection):
+            transaction.create_tables(connection)
 
     def prune(self, engine: Engine | None = None) -> int:
         """Delete expired receipts, and versions that were not written for seven days.
@@ -57,8 +60,8 @@ class Database(BaseDatabase):
         It works in small batches, so it can run beside live traffic, and returns how many rows it
         deleted. `engine` is as for `create_tables`. Missing tables raise `LockUsageError`.
         """
-        with self._or_the_only(engine).connect() as connection, _hooks.driver_of(connection) as raw:
-            return _hooks.new_transaction(connection).prune(raw, self.set_up)
+        with self.borrow(self._or_the_only(engine)) as (transaction, connection):
+            return transaction.prune(connection, self.set_up)
 
     def locate(self, user: User) -> Engine:
         """Return the engine that has this user's data. userlock calls this."""
@@ -69,26 +72,11 @@ class Database(BaseDatabase):
         # The dialect, since the copies that execution_options() makes of an engine share it.
         return engine.dialect
 
-    def borrow(self, engine: Engine) -> AbstractContextManager[tuple[Transaction, Any]]:
-        """Lend the caller's newest open connection, or one from the pool. userlock calls this."""
-        return _in_use.using(engine, next(reversed(_in_use.connections_to(engine)), None))
-
     @contextmanager
-    def borrow_for_answer(
-        self, engine: Engine, *, has_committed: bool
-    ) -> Iterator[tuple[Transaction, Any, bool]]:
-        """Lend the connection on which a request's answer is kept. userlock calls this."""
-        connection, is_open = _in_use.for_answer(engine, has_committed=has_committed)
-        with _in_use.using(engine, connection) as (transaction, raw):
-            yield transaction, raw, is_open
-
-    def expect_flushes(self, engine: Engine) -> None:
-        """Note the unsaved changes of the caller's sessions. userlock calls this."""
-        _in_use.expect_flushes(engine)
-
-    def drop_stale(self, users: Iterable[User]) -> None:
-        """Expire what the caller's sessions have loaded. Adapters call this before they wait."""
-        _sessions.drop_stale({self.locate(user).dialect for user in users})
+    def borrow(self, engine: Engine) -> Iterator[tuple[Transaction, Any]]:
+        """Lend a connection from the engine's pool. userlock calls this."""
+        with engine.connect() as connection, follow(connection).lend() as lent:
+            yield lent
 
     def _or_the_only(self, engine: Engine | None) -> Engine:
         if engine is None and callable(self._engine):
@@ -110,4 +98,20 @@ def _checked(engine: object) -> Engine:
         raise LockUsageError(
             f"checked commits need PostgreSQL, MySQL or SQLite, not {engine.dialect.name!r}"
         )
+    if engine.dialect.is_async:
+        raise LockUsageError("checked commits need a blocking driver, and this engine is async")
     return engine
+
+
+@event.listens_for(Engine, "commit")
+def _warn_of_second_engine(connection: Connection) -> None:
+    """All seems to work if `Database` has one engine and the handlers use another."""
+    if connection.dialect not in _seen:
+        _seen.add(connection.dialect)
+        url = connection.engine.url
+        if url.database not in (None, "", ":memory:") and url in _given_urls:
+            logging.getLogger("userlock").warning(
+                "a second engine commits to %s, and its commits are not checked; "
+                "give Database the engine that your handlers use",
+                url.database,
+            )

@@ -30,10 +30,7 @@ NOON = datetime(2024, 1, 1, 12)
 def groups():
     """The values of a group ask for the same thing, and no two groups do."""
 
-    @dataclasses.dataclass
-    class Local:
-        item: int
-
+    moved, other = (dataclasses.make_dataclass(name, ["item"]) for name in ("Order", "Refund"))
     audited = Wallet(gold=7)
     audited._audit = object()
     return [
@@ -51,8 +48,9 @@ def groups():
         [[7, 8], ("7", 8), samples.Point(7, 8)],
         [{7, "a"}, frozenset(["a", "7"])],
         [{7: [1], "b": 2}, {"b": 2, "7": ("1",)}, collections.OrderedDict({"b": 2, 7: [1]})],
-        [Order(7), Order("7", note=object()), Local(7), {"item": 7}],
-        [Wallet(gold=7), audited, {"gold": 7}],
+        [Order(7), Order("7", note=object()), moved(7)],
+        *[[each] for each in (other(7), {"item": 7}, {"gold": 7})],
+        [Wallet(gold=7), audited],
         [NOON.replace(tzinfo=UTC), NOON.replace(hour=13, tzinfo=BERLIN)],
         [time(12, tzinfo=UTC), time(13, tzinfo=timezone(timedelta(hours=1)))],
         [struct(**{str(key): key for key in range(200)[::step]}) for step in (1, -1)],
@@ -99,7 +97,9 @@ def test_pydantic_1():
         gold: int
         at: datetime = v1.Field(default_factory=datetime.now)
 
-    assert digest(Old(gold=7, bonus=1)) == digest({"gold": 7, "bonus": 1})
+    assert digest(Old(gold=7, bonus=1)) == digest(
+        dataclasses.make_dataclass("Old", ["gold", "bonus"])(7, 1)
+    )
 
 
 def test_what_is_not_data_is_not_compared():
@@ -194,8 +194,8 @@ PINNED = [
         [date(2024, 1, 2), NOON, NOON.replace(tzinfo=BERLIN), time(1), timedelta(1, 2, 3)],
         "fff5b8409951a2587d6a7b1a6544d149",
     ),
-    ([Order(1), Wallet(gold=2, bonus=3)], "77085e565ba6376c06e8cd24b8dc9c19"),
-    (game_pb2.Packet(serial=1, buy=game_pb2.Buy(item="sword")), "70ff4c1f7290e8fc9500e4ee53f2bae8"),
+    ([Order(1), Wallet(gold=2, bonus=3)], "aee15a7a8c621166f73d261a22c760b3"),
+    (game_pb2.Packet(serial=1, buy=game_pb2.Buy(item="sword")), "42a674fc516a4953ba2ea8f39daf8993"),
 ]
 
 

@@ -82,9 +82,8 @@ class Acquirer(Waiter):
 
     def _sleep(self, seconds: float) -> None:
         if (before_sleep := self._before_sleep) is not None:
-            ends_at, self._before_sleep = now() + seconds, None
+            self._before_sleep = None
             before_sleep()
-            seconds = ends_at - now()
         self.sleep(seconds)
 
     def _run_regardless(self, earlier_outage: StoreError | LockUsageError | None) -> None:

@@ -81,7 +81,7 @@ class Acquisition:
         self.main: Acquisition | None = None
         self.other_spellings: list[Acquisition] = []
 
-        self.units: dict[Any, None] = {}  # weak references to the units of work that it covers
+        self.units: dict[Any, int] = {}  # weak references to the units of work that it covers
         self.versions: dict[Hashable, Any] = {}  # what checked commits have read, by database
         self.unreported: dict[EventKind, int] = {}
         """How many of each event are owed to the listeners. The thread that pops one reports it."""

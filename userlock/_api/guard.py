@@ -8,12 +8,17 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeAlias
 
 from .._errors import LockUsageError
+from .._events import Event
 from .._handlers.call import Call
 from .._handlers.markers import ATTRIBUTE, UNMARKED, Marker, marker_of
 from .._handlers.parameters import Parameters
 from .._handlers.rule import Rule
+from .._leases.ownership import PortableHoldings, owned, requests_of_caller
+from .._leases.requests import Request
 from .._sql.database import BaseDatabase
+from .._sql.identities import Identities
 from .._sql.run import NEEDS_DATABASE, call_once, start_run
+from .._sql.unlocked import UnlockedWrites
 from .._user import MAX_NAME_LENGTH
 from .generators import GeneratorFunction, locked_from_now, locked_when_iterated
 from .hold import Hold
@@ -27,7 +32,9 @@ class _Locks(Protocol):
     """What a guard needs of its `UserLock`."""
 
     _database: BaseDatabase | None
-    _modules_by_label: dict[str, str]
+    _identities: Identities
+
+    def _emit(self, event: Event) -> None: ...
 
     def _hold_for(self, call: Call, user: Callable[[], object] | str) -> Hold[Any] | None: ...
 
@@ -36,7 +43,7 @@ def guarded(handler: Any, locks: _Locks, user: Handler | str | None, own: Marker
     """Wrap `handler`. `own` has the guard's options, and a marker's win over them."""
     if isinstance(handler, staticmethod | classmethod):
         return type(handler)(guarded(handler.__func__, locks, user, own))
-    return _Guard(handler, locks, user, own).wrapper
+    return _Guard(handler, locks, user, own).wrap()
 
 
 def label_from(qualified_name: str) -> str:
@@ -71,11 +78,16 @@ class _Guard:
         self._hides_generator = any(
             test(inner) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         )
-        self._adopt(marker := marker_of(handler))
-        self.wrapper = self._new_wrapper()
-        functools.update_wrapper(self.wrapper, handler)
-        if marker is not UNMARKED:
-            setattr(self.wrapper, ATTRIBUTE, marker)
+        self._adopt(marker_of(handler))
+
+    def wrap(self) -> Handler:
+        wrapper = self._new_wrapper()
+        functools.update_wrapper(wrapper, self._handler)
+        if self._marker is not UNMARKED:
+            setattr(wrapper, ATTRIBUTE, self._marker)
+        # Not the wrapper itself: in a cycle, a guard that is made for each request would linger.
+        self._attributes = vars(wrapper)
+        return wrapper
 
     def _adopt(self, marker: Marker) -> None:
         """Make the rule for the guard's options and this marker, and check it."""
@@ -96,7 +108,7 @@ class _Guard:
                 raise LockUsageError(f"the Once of {self._label!r} needs a key")
             sources += [once._key, once._payload]
             if not rule._has_own_label:
-                self._refuse_second_owner_of_label()
+                self._locks._identities.add_guard(self._label, self._handler)
         for name in [each for each in sources if isinstance(each, str)]:
             if name not in self._parameters.single:
                 described = f"{self._label}{self._parameters.signature}"
@@ -115,7 +127,7 @@ class _Guard:
         def call_function(*args: Any, **kwargs: Any) -> Any:
             call, hold = self._plan(args, kwargs)
             if hold is None:
-                return handler(*args, **kwargs)
+                return self._run_unlocked(call)
             with hold:
                 return self._cover(self._run(call, hold), hold)
 
@@ -127,7 +139,7 @@ class _Guard:
 
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Hold[Any] | None]:
         # The marker is read on each call, since it may stand above the guard.
-        if (marker := marker_of(self.wrapper)) is not self._marker:
+        if (marker := self._attributes.get(ATTRIBUTE, UNMARKED)) is not self._marker:
             self._adopt(marker)
         call = Call(self._rule, args, kwargs)
         user = "" if self._user is None else self._user  # a read-only handler needs none
@@ -135,7 +147,9 @@ class _Guard:
         return call, self._locks._hold_for(call, source)
 
     def _run(self, call: Call, hold: Hold[Any]) -> Any:
-        run = start_run(self._locks._database, hold.leases_in_order(), call)
+        run = start_run(
+            self._locks._database, self._locks._identities, hold.leases_in_order(), call
+        )
         return call_once(run, functools.partial(call.read, self._handler), call.read)
 
     def _cover(self, result: object, hold: Hold[Any]) -> object:
@@ -156,13 +170,16 @@ class _Guard:
             )
         return result
 
-    def _refuse_second_owner_of_label(self) -> None:
-        """A key belongs to a label, so a namesake in another module would share its answers."""
-        module = getattr(self._handler, "__module__", "")
-        if (other := self._locks._modules_by_label.setdefault(self._label, module)) != module:
-            raise LockUsageError(
-                f"{self._label!r} has once= in both {other} and {module}; give each a label="
-            )
+    def _run_unlocked(self, call: Call) -> Any:
+        """A read-only handler's writes are reported, unless they are part of another request."""
+        if owned() or requests_of_caller():
+            return call.read(self._handler)
+        request = Request(is_new=False, on_user=None)
+        request.watch = watch = UnlockedWrites(call.rule._label, self._locks._emit)
+        try:
+            return PortableHoldings(request).run(call.read, self._handler)
+        finally:
+            watch.report()
 
     def _is_async(self) -> LockUsageError:
         return LockUsageError(

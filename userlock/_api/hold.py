@@ -1,6 +1,6 @@
 """One hold: it takes its users in order, and leaves nothing behind on any way out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -12,8 +12,9 @@ from .._acquisition.states import State, Step
 from .._acquisition.wait import Wait
 from .._errors import LockBusy, LockClosed, LockUnavailable, LockUsageError
 from .._events import Event, EventKind
+from .._leases import freshness, keeping
 from .._leases.lease import Lease, release, release_later
-from .._leases.ownership import Holdings, holdings_of, mode_of_outer_hold, owned
+from .._leases.ownership import Holdings, holdings_of, mode_of_outer_hold, owned, requests_of_caller
 from .._mode import Mode, ask, raise_if_enforcing
 from .._options import MAX_COUNT, Options
 from .._runtime.blocking import Reentered, may_block, refuse_to_block_others
@@ -51,6 +52,7 @@ class Hold(Generic[T]):
         self._result = result
         self._mode: Mode | None = None  # None leaves it to the lock's setting
         self._leases: dict[str, Lease] = {}
+        self.arguments: Sequence[object] = ()  # of the handler, whose ORM objects may be stale
         self._entered = self._is_again = False
         self._exit_watch: object = None
 
@@ -70,7 +72,11 @@ class Hold(Generic[T]):
             raise
 
     def _exit(self, _kind: object, _error: object, _traceback: object) -> None:
-        release([*self._leases.values()])
+        leases = [*self._leases.values()]
+        try:
+            keeping.keep(leases)
+        finally:
+            release(leases)
         self._exit_watch = None
 
     if TYPE_CHECKING:
@@ -88,10 +94,6 @@ class Hold(Generic[T]):
     def leases_in_order(self) -> list[Lease]:
         """As its users were given, so the request's own comes first. Empty when anonymous."""
         return [self._leases[key] for key in self._users]
-
-    def settle_mode(self) -> None:
-        """Ask the mode hook now, and not on entering."""
-        self._mode = self._choose_mode(self._manager())
 
     def _take_all(self) -> None:
         manager, owner = self._manager(), caller()
@@ -114,18 +116,9 @@ class Hold(Generic[T]):
         if keys:
             if not may_block():
                 raise Reentered
-            manager.refuse_if_closed()
-            mode, wait = self._mode or self._choose_mode(manager), Wait(self._options)
-            taken: list[Acquisition] = []
-            for key in keys:
-                # The wait for the next user does not count towards the max_hold of the last.
-                manager.restart_max_hold([each for each in taken if each.max_hold_at < inf], inf)
-                lease = self._new_lease(key, spellings[key], manager, holdings, mode)
-                is_in_order = partial(_is_in_order, key, manager.namespace)
-                _take(lease, wait, is_in_order if key <= greatest_before else None)
-                taken += lease._all()
-                self._join(lease, spellings[key][1:], holdings)
-            _start_handlers_time(manager, taken)
+            self._take_in_order(
+                {key: spellings[key] for key in keys}, manager, holdings, greatest_before
+            )
 
         # 3. current() gives the newest lease. Reversed, that is the one of the user named first.
         for lease in reversed(self.leases_in_order()) if len(leases) > 1 else ():
@@ -133,6 +126,49 @@ class Hold(Generic[T]):
                 lease.check()  # it may have been lost during the wait for the next user
             lease._check_may_go_on()
             holdings.leases[lease] = holdings.leases.pop(lease, None)
+
+    def _take_in_order(
+        self,
+        spellings: dict[str, list[str]],
+        manager: LockManager,
+        holdings: Holdings,
+        greatest_before: str,
+    ) -> None:
+        mode, wait = self._mode or self._choose_mode(manager), Wait(self._options)
+        for request in requests_of_caller():
+            request.has_hold = True
+        if mode is not Mode.OFF:
+            freshness.find_units_in(self.arguments)
+        taken: list[Acquisition] = []
+        for key, given in spellings.items():
+            if self._take_kept(key, given, manager, holdings, mode):
+                continue
+            manager.refuse_if_closed()
+            # The wait for the next user does not count towards the max_hold of the last.
+            manager.restart_max_hold([each for each in taken if each.max_hold_at < inf], inf)
+            lease = self._new_lease(key, given, manager, holdings, mode)
+            is_in_order = partial(_is_in_order, key, manager.namespace)
+            _take(lease, wait, is_in_order if key <= greatest_before else None)
+            taken += lease._all()
+            self._join(lease, given[1:], holdings)
+        if taken:
+            _start_handlers_time(manager, taken)
+        if mode is not Mode.OFF:
+            freshness.refresh()
+
+    def _take_kept(
+        self, key: str, spellings: list[str], manager: LockManager, holdings: Holdings, mode: Mode
+    ) -> bool:
+        """Take a user again who is kept for the caller's own open transaction."""
+        for acquisition in keeping.kept_for_caller((manager.address, key).__eq__):
+            kept, options = acquisition.leases.copy(), self._options
+            outer = next(iter(kept), None)
+            fits = acquisition.mode is mode and acquisition.request.scope.covers(options.scope)
+            has_time = acquisition.max_hold_at >= now() + options.max_hold / 2
+            if fits and has_time and not acquisition.loss() and isinstance(outer, Lease):
+                return self._join(outer, spellings, holdings)
+            keeping.release_early([acquisition], "its caller has taken it again on other terms")
+        return False
 
     def _by_plain_key(self) -> dict[str, list[str]]:
         """Its users' keys, under the key of each one's plain spelling."""
@@ -233,6 +269,8 @@ class Hold(Generic[T]):
         leases, is_busy = self._give_up(), isinstance(refusal, LockBusy)
         # With Redis down, waiting for the releases would only add a timeout.
         (release if is_busy else release_later)(leases)
+        if not [each for each in owned() if each._user]:
+            freshness.note_unlocked(is_refused=True)
         if isinstance(refusal, LockClosed):
             return
         kind = EventKind.BUSY if is_busy else EventKind.UNAVAILABLE
@@ -260,11 +298,23 @@ class Hold(Generic[T]):
 
 def _take(lease: Lease, wait: Wait, is_in_order: Callable[[], bool] | None) -> None:
     main, *others = lease._all()
-    Acquirer(lease._manager, main, wait, is_in_order).acquire()
-    for other in others:
-        Acquirer(lease._manager, other, wait, is_in_order).acquire()
-        main.waited, main.overlap = other.waited, main.overlap or other.overlap
-        main.blocked_by = main.blocked_by or other.blocked_by
+    has_slept = False
+
+    def before_sleep() -> None:
+        nonlocal has_slept
+        has_slept = True
+        later = keeping.kept_for_caller(lambda name: name > main.name)
+        keeping.release_early(later, "waiting for another user while keeping it could deadlock")
+        freshness.before_wait()
+
+    try:
+        for each in (main, *others):
+            Acquirer(lease._manager, each, wait, is_in_order, before_sleep).acquire()
+            main.waited, main.overlap = each.waited, main.overlap or each.overlap
+            main.blocked_by = main.blocked_by or each.blocked_by
+    finally:
+        if has_slept:
+            freshness.after_wait()
     lease._waited = main.waited
 
 

@@ -1,7 +1,7 @@
 """`UserLock`, from which every hold and guard is made."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from math import inf
@@ -18,9 +18,10 @@ from .._errors import LockUnavailable, LockUsageError
 from .._events import Event, EventKind, Listener, check_listeners
 from .._handlers.call import Call
 from .._handlers.markers import Also, OnceLike, check_source, new_marker
+from .._leases import freshness, keeping
 from .._leases.lease import Lease
-from .._leases.ownership import owned
-from .._mode import Mode, ModeHook, check_mode
+from .._leases.ownership import owned, requests_of_caller
+from .._mode import Mode, ModeHook, ask, check_mode
 from .._options import (
     HoldOptions,
     Options,
@@ -32,6 +33,9 @@ from .._options import (
 )
 from .._outage import Decision, Policy
 from .._sql.database import BaseDatabase
+from .._sql.identities import Identities
+from .._sql.lookup import ReceiptStatus, status_of
+from .._sql.run import NEEDS_DATABASE
 from .._sql.transaction import unchecked
 from .._stores import Quorum, backend_for
 from .._stores.base import StoreError
@@ -44,6 +48,7 @@ from .._user import (
     key_of,
     keys_to_take,
     prefix_text,
+    quoted,
     region_text,
     to_user,
 )
@@ -77,8 +82,8 @@ class UserLock:
       holders can reclaim theirs. It defaults to `redis_timeout` + 1, or 2 if that is more. 0 turns
       it off.
     - `on_event` is a function that is called with each `Event`, or a list of such functions.
-    - `database` turns on checked commits, which refuse a commit that would lose an update. It is a
-      `userlock.integrations.sqlalchemy.Database`.
+    - `database` turns on checked commits, which refuse a commit that would lose an update. It is
+      the `Database` of `userlock.integrations.sqlalchemy`, `.peewee` or `.dbapi`.
     - `mode` is a `Mode`, its name, or a function from a request's `User` and label to either.
     """
 
@@ -126,7 +131,8 @@ class UserLock:
                 )
         if database is not None and not isinstance(database, BaseDatabase):
             raise LockUsageError(
-                "database must be a userlock.integrations.sqlalchemy.Database(engine), "
+                "database must be an integration's Database, such as "
+                "userlock.integrations.sqlalchemy.Database(engine), "
                 f"not {type(database).__name__}"
             )
         self._database = database
@@ -146,7 +152,7 @@ class UserLock:
         self._managers = Managers(
             self._backend, self._namespace, timeout, retry_wait, check_mode(mode), self._listeners
         )
-        self._modules_by_label: dict[str, str] = {}  # of the guards that have once=
+        self._identities = Identities()
         self._closed = False
 
     @property
@@ -269,6 +275,46 @@ class UserLock:
             f"the caller does not hold {key!r}; wrap it in hold() or guard", user=wanted, key=key
         )
 
+    def lock_request(self, user: UserLike) -> None:
+        """Name the user of the request that an adapter is serving, and take that user's lock.
+
+        Call it where the request is authenticated, if that is inside the view. The lock is taken
+        with the route's markers, rules and `once`, and is kept to the end of the request. If the
+        request is refused or is a repeat, the rest of the view does not run. On a read-only route,
+        or if the user is held already, it does nothing. Outside such a request it raises
+        `LockUsageError`.
+        """
+        plain_key = self._keys_of(user)[0]
+        request = next(reversed([each for each in requests_of_caller() if each.on_user]), None)
+        if request is None or request.on_user is None:
+            raise LockUsageError(
+                "lock_request() works only in a request that the Flask, Django or WSGI adapter is "
+                "serving; elsewhere, use hold() or guard"
+            )
+        request.before_write()  # if an earlier call has stopped the view, this one does too
+        if request.watch is not None and request.watch.is_asking:
+            return  # it is too late for a lock, as the request has written
+        if plain_key not in [
+            each._all()[0].request.key for each in request.leases if each._is_open
+        ]:
+            request.on_user(self, user)
+
+    def receipt(
+        self, user: UserLike, key: object, label: str | tuple[str, str] | None = None
+    ) -> ReceiptStatus | None:
+        """Look up what has become of a user's idempotency key. None means that it is unused.
+
+        Without `label`, it is a key from the `Idempotency-Key` header. Otherwise `label` is that of
+        the handler, or for a pipeline's handler that has no `label=`, a pair of its name and its
+        command class's name. It raises `LockUsageError` if the lock has no `database`.
+        """
+        if self._database is None:
+            raise LockUsageError(NEEDS_DATABASE)
+        labels = () if label is None else label if isinstance(label, tuple) else (label,)
+        if False in [isinstance(each, str) for each in labels]:
+            raise LockUsageError(f"label must be a str or a pair of them, not {quoted(label)}")
+        return status_of(self._database, to_user(user, self._region), self.key(user), key, labels)
+
     def unchecked(self) -> AbstractContextManager[None]:
         """A transaction that begins inside this `with` block commits without a check.
 
@@ -317,6 +363,8 @@ class UserLock:
         patience = check_seconds("timeout", seconds, may_be_zero=True)
         self._closed = True
         own = {each for lease in owned(self._namespace) for each in lease._all()}
+        for kept in keeping.kept_for_caller(bool):
+            own |= {kept, *kept.other_spellings}
         self._managers.get().close(patience, own)
 
     def __enter__(self) -> Self:
@@ -340,15 +388,26 @@ class UserLock:
 
     def _hold_for(
         self, call: Call, user: Callable[[], object] | str, within: float = inf
-    ) -> Hold[Mapping[str, Lease]] | None:
+    ) -> Hold[dict[str, Lease]] | None:
         """The hold of a guard or an adapter, or None for a read-only handler."""
         rule = call.rule
         if rule._read_only:
             self._emit(Event(EventKind.READ_ONLY, label=rule._label))
+            if not owned():
+                freshness.note_unlocked(is_refused=False)
             return None
         users = by_key(call.users(user), self._prefix, self._region)
         options = self._defaults._replace(**rule._options, within=within)
-        return Hold(self._manager, self._database, users, options, dict)
+        hold = Hold(self._manager, self._database, users, options, dict)
+        hold.arguments = [*call.args, *call.kwargs.values()]
+        return hold
+
+    def _is_enforced_in(self, label: str, user: User, source: Hashable) -> bool:
+        """Whether a hold of this user would have its commits to that database refused."""
+        database, mode = self._database, self._manager().mode
+        if database is None or database.source_of(database.locate(user)) != source:
+            return False
+        return (mode if isinstance(mode, Mode) else ask(mode, user, label)) is Mode.ENFORCE
 
     def _emit(self, event: Event) -> None:
         if self._listeners:

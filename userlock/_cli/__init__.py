@@ -16,6 +16,7 @@ from .demo import run_demo
 from .doctor import run_doctor
 from .output import complain
 from .run import run_command
+from .schema import schema
 from .state import list_locks, release_holder, show_status
 
 
@@ -33,7 +34,7 @@ def main() -> int:
     split = words.index("--") if "run" in words[:1] and "--" in words else len(words)
     parser = _new_parser()
     given, command = parser.parse_args(words[:split]), words[split + 1 :]
-    if given.verb != "demo" and not given.url:
+    if given.verb not in ("demo", "schema") and not given.url:
         parser.error("give --url, or set USERLOCK_URL")
     if "user" in given and str(given.user).startswith(f"{given.prefix}:"):
         parser.error("that is a key; leave out the prefix, as in KR:1024")
@@ -42,6 +43,8 @@ def main() -> int:
 
     logging.getLogger("userlock").setLevel(logging.CRITICAL)  # a failure is reported below, once
     try:
+        if given.verb == "schema":
+            return schema(given.database)
         return run_demo(given.url) if given.verb == "demo" else _serve(given, command)
     except (LockBusy, LockLost) as error:
         complain(str(error))
@@ -103,6 +106,11 @@ def _new_parser() -> _Parser:
     run.usage = "%(prog)s [options] USER -- COMMAND..."
     run.add_argument("--wait", default=7, metavar="S", help="seconds to wait (default: 7)")
     add("doctor", "check that a deployment is fit for locks")
+
+    summary = "print the SQL that creates the tables for checked commits and once"
+    verbs.add_parser("schema", help=summary, description=summary).add_argument(
+        "database", type=str.lower, choices=["postgresql", "mysql", "mariadb", "sqlite"]
+    )
 
     summary = "show a small shop's books, without userlock and with it"
     verbs.add_parser("demo", help=summary, description=summary).add_argument(

@@ -1,5 +1,6 @@
 """One call of a handler, and the users and keys that are read from its arguments."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -27,6 +28,29 @@ class Call(NamedTuple):
         if self.rule._is_guard:
             parameters.signature.bind(*self.args, **self.kwargs)  # raises Python's own TypeError
         return None
+
+    @property
+    def owner(self) -> object:
+        """The `self` or `cls` of a method that a guard wraps, or else None."""
+        return self.args[0] if self.args and self.rule._parameters.is_method else None
+
+    def arguments(self) -> dict[str, object]:
+        """By parameter, with defaults applied. A method's `self` is left out."""
+        if (bound := self._bound()) is None:
+            return {"*args": self.args, "**kwargs": self.kwargs}
+        bound.apply_defaults()
+        return dict([*bound.arguments.items()][self.rule._parameters.is_method :])
+
+    def omitted(self) -> list[str]:
+        """The parameters for which the call gives nothing."""
+        bound = self._bound()
+        return [n for n in bound.signature.parameters if n not in bound.arguments] if bound else []
+
+    def _bound(self) -> inspect.BoundArguments | None:
+        try:
+            return self.rule._parameters.signature.bind_partial(*self.args, **self.kwargs)
+        except (TypeError, ValueError):  # it has no signature, or a decorator changes the call
+            return None
 
     def users(self, user: Callable[[], object] | str) -> Iterable[object]:
         """The request's own user, and then those of `also=`. Nobody if the call is anonymous."""

@@ -27,6 +27,11 @@ class Parameters:
         numbered = enumerate(self.signature.parameters.values())
         return {each.name: (at, each) for at, each in numbered if each.kind not in _VARIADIC}
 
+    @cached_property
+    def is_method(self) -> bool:
+        """Whether its first parameter is `self` or `cls`, as no class was there to bind it yet."""
+        return next(iter(self.signature.parameters), None) in ("self", "cls")
+
     def value_of(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """The argument, or else the parameter's default, or else MISSING."""
         if name not in self.single:

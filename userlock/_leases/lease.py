@@ -17,6 +17,8 @@ class Lease:
     Reading its properties never asks Redis.
     """
 
+    _is_kept = False  # it stands for a transaction that has outlived its hold
+
     def __init__(
         self,
         manager: LockManager,
@@ -93,8 +95,12 @@ class Lease:
             raise self._acquisition.lost_error()
 
     def release(self) -> None:
-        """Release this user early. It is safe to repeat, and raises no error of Redis."""
-        release([self])
+        """Release this user at once, even if the hold's writes are not committed yet.
+
+        It is safe to repeat, and raises no error of Redis.
+        """
+        is_last = self._acquisition is not None and not self._others()
+        release([self, *(self._sharers() if is_last else ())])
 
     def __repr__(self) -> str:
         if self._acquisition is None:
@@ -109,6 +115,15 @@ class Lease:
             self.check()
         elif self._versions.is_refused:
             raise self._versions.refusal()
+
+    def _sharers(self) -> "list[Lease]":
+        """The other leases on its acquisition."""
+        leases = self._acquisition.leases.copy() if self._acquisition else ()
+        return [each for each in leases if isinstance(each, Lease) and each is not self]
+
+    def _others(self) -> "list[Lease]":
+        """Those of them that belong to a running hold."""
+        return [each for each in self._sharers() if not each._is_kept]
 
     def _all(self) -> list[Acquisition]:
         """Its acquisition, and that of any other spelling of its user's id."""
@@ -125,7 +140,7 @@ class Lease:
         if acquisition.state in OVER:
             for other in acquisition.other_spellings:
                 other.remove_lease(acquisition)
-        elif was_open:
+        elif was_open and self._others():
             self._left_intact = not acquisition.loss()
         return self._all()[::-1] if is_last else []
 

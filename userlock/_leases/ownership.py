@@ -13,6 +13,7 @@ from .._runtime.finalizers import call_in_finalizer, watch_for_drop
 from .._runtime.native import caller
 from .._user import Guest
 from .lease import Lease
+from .requests import Request
 
 Y = TypeVar("Y")
 S = TypeVar("S")
@@ -29,13 +30,14 @@ class Holdings:
     greenlet, so they count only for their owner.
     """
 
-    __slots__ = ("greatest_key", "is_kept", "leases", "owner_id")
+    __slots__ = ("greatest_key", "is_open", "leases", "owner_id", "request")
 
     def __init__(self, owner_id: int) -> None:
         self.owner_id = owner_id  # the id is not reused, as each lease keeps its owner alive
         self.leases: dict[Lease, None] = {}  # a lease takes itself out
         self.greatest_key = ""  # of every lease that it has ever had
-        self.is_kept = False  # whether new leases still join it once it is empty
+        self.request: Request | None = None  # that its leases are for, if an adapter has said
+        self.is_open = False  # whether new leases still join it once it is empty
 
     def add(self, lease: Lease) -> None:
         # The lease comes first, as a hold in a hook or signal handler clears empty holdings away.
@@ -58,7 +60,7 @@ def _in_use() -> list[Holdings]:
     return [
         each
         for each in _holdings.get()
-        if (each.leases or each.is_kept) and each.owner_id != NOBODY
+        if (each.leases or each.is_open) and each.owner_id != NOBODY
     ]
 
 
@@ -74,6 +76,19 @@ def owned(namespace: str | None = None) -> list[Lease]:
         and namespace in (None, lease._namespace)
         and (lease._acquisition is None or _has_entered_here(lease._acquisition))
     ]
+
+
+def requests_of_caller() -> list[Request]:
+    """The requests that the caller is serving, outermost first."""
+    if not (found := _holdings.get()):
+        return []
+    owner_id = id(caller())
+    return [h.request for h in found if h.request and h.is_open and h.owner_id == owner_id]
+
+
+def new_request_of_caller() -> Request | None:
+    """The innermost of them that has come from outside, and not from the caller's own code."""
+    return next(reversed([each for each in requests_of_caller() if each.is_new]), None)
 
 
 def mode_of_outer_hold(manager: LockManager) -> Mode | None:
@@ -104,9 +119,10 @@ class PortableHoldings:
 
     __slots__ = ("_own",)
 
-    def __init__(self) -> None:
+    def __init__(self, request: Request | None = None) -> None:
         self._own = Holdings(NOBODY)
-        self._own.is_kept = True
+        self._own.request = request
+        self._own.is_open = True
 
     def resume(self) -> None:
         """The caller owns them from now on, and any lease that it takes joins them."""
@@ -128,12 +144,12 @@ class PortableHoldings:
 
     def end(self) -> None:
         """Once they are empty, the caller's new leases no longer join them."""
-        self._own.is_kept = False
+        self._own.is_open, self._own.request = False, None
 
     def __del__(self) -> None:
         """Nothing can resume them now, so the context must not keep them for the next request."""
         if hasattr(self, "_own"):
-            self._own.is_kept = False
+            self.end()
 
     def _others(self) -> list[Holdings]:
         return [each for each in _in_use() if each is not self._own]

@@ -1,13 +1,18 @@
 """What `UserLock(database=...)` takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.reporter import Reporter
+from .._errors import UserLockError
 from .._user import User
+from .connection import connections_of_caller
+from .dialects import is_database_error
+from .tables import TABLES
+from .transaction import Transaction
 from .versions import Versions
 
 
@@ -15,11 +20,18 @@ class BaseDatabase(ABC):
     """The base of what `UserLock(database=...)` takes. Subclass it for another SQL library.
 
     The subclass says which database has a user's data, and lends its connections. The library's
-    hooks must also report each transaction to a `Transaction`.
+    hooks must also give each connection a `BaseConnection`.
     """
 
+    tables: ClassVar = TABLES
+    """The columns of userlock's tables, by table. Each is a name and a type.
+
+    A "digest" is CHAR(64), a "number" is BIGINT, and only "bytes" may be NULL. `id` is the key.
+    """
     set_up = "create userlock's tables"
     """How the tables are created, for the error that says that they are missing."""
+    errors: ClassVar[tuple[type[Exception], ...]] = ()
+    """The library's errors, if they do not derive from a class named `Error`, as a driver's do."""
 
     @abstractmethod
     def locate(self, user: User) -> Any:
@@ -30,39 +42,40 @@ class BaseDatabase(ABC):
         """
 
     def source_of(self, location: Any) -> Hashable:
-        """Return the name by which that database's `Transaction`s know it."""
+        """Return the name by which that database's connections know it."""
         source: Hashable = location
         return source
 
     @abstractmethod
-    def borrow(self, location: Any) -> AbstractContextManager[tuple[Any, Any]]:
-        """Lend a `Transaction` and the driver's connection to the user's database, for a read.
+    def borrow(self, location: Any) -> AbstractContextManager[tuple[Transaction, Any]]:
+        """Lend a `Transaction` and the driver's connection, for a caller that has none in use."""
 
-        They should be the caller's own if it has a connection open, as the pool may have no other.
-        """
+    def borrow_spare(self, location: Any) -> AbstractContextManager[tuple[Transaction, Any]]:
+        """Lend the same for a connection that is not the caller's, if `borrow` may lend that."""
+        return self.borrow(location)
 
-    @abstractmethod
-    def borrow_for_answer(
-        self, location: Any, *, has_committed: bool
-    ) -> AbstractContextManager[tuple[Any, Any, bool]]:
-        """Lend what `borrow` does, for keeping the answer of a request that has a key.
+    def _lend_any(self, location: Any) -> AbstractContextManager[tuple[Transaction, Any]]:
+        """The caller's own connection if it has one, as the pool may have no other."""
+        own = connections_of_caller(self.source_of(location))
+        return own[-1].lend() if own else self.borrow(location)
 
-        The third value says whether the handler's transaction is still open. If so, the other two
-        must be that transaction's. If not, the answer is committed on the connection at once.
-        `has_committed` says whether the handler has committed a write, or has tried to.
-        """
+    def _lend_idle(self, location: Any) -> AbstractContextManager[tuple[Transaction, Any]]:
+        """A connection on which a commit of ours takes nothing of the caller's along."""
+        own = connections_of_caller(self.source_of(location))
+        for connection in reversed(own):
+            if connection._restart() or connection.is_under_test():
+                return connection.lend()
+        return self.borrow_spare(location) if own else self.borrow(location)
 
-    def expect_flushes(self, location: Any) -> None:  # noqa: B027  (a library may write at once)
-        """After a handler, call `expect_write` on each transaction that has unsaved changes."""
-
-    def drop_stale(self, users: Iterable[User]) -> None:  # noqa: B027  (a library may cache nothing)
-        """Forget what the caller has read from these users' databases, before it waits for them."""
+    def _is_own_error(self, error: BaseException) -> bool:
+        """If not, it is the caller's own, as from a timeout, and must not be swallowed."""
+        return is_database_error(error) or isinstance(error, (UserLockError, *self.errors))
 
     def _versions_for(self, acquisition: Acquisition, user: User, reporter: Reporter) -> Versions:
-        """Nested blocks share these, so that an inner block's commit is also the outer's own."""
+        """Nested holds share these, so that an inner hold's commit is also the outer's own."""
         source = self.source_of(location := self.locate(user))
         if source not in acquisition.versions:
-            new = Versions(acquisition, reporter, location, source, self.set_up)
+            new = Versions(acquisition, reporter, location, source, self)
             acquisition.versions[source] = new
         versions: Versions = acquisition.versions[source]
         return versions

@@ -1,72 +1,92 @@
-"""A DB-API connection, and what differs between databases and their drivers."""
+"""A DB-API connection, and what differs between the drivers."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, TypeVar
 
-from .._errors import LockUsageError
-from .prepared import prepared_on
+from .dialects import MYSQL, POSTGRESQL, SQLITE, Dialect, code_of, is_database_error
+from .prepared import Prepared, prepared_on
+
+T = TypeVar("T")
+
+_DIALECT_OF_DRIVER = {
+    "psycopg": POSTGRESQL,
+    "psycopg2": POSTGRESQL,
+    "pg8000": POSTGRESQL,
+    "pymysql": MYSQL,
+    "MySQLdb": MYSQL,
+    "mysql": MYSQL,  # mysql-connector
+    "sqlite3": SQLITE,
+}
+_IDLE, _IN_TRANSACTION = 0, 2  # two of libpq's statuses
 
 
-class Dialect(NamedTuple):
-    name: str
-    now: str  # the database's own clock, in whole seconds since 1970
+@cache
+def _driver_named_by(kind: type) -> str:
+    packages = [each.__module__.partition(".")[0] for each in kind.__mro__]
+    return next((each for each in packages if each in _DIALECT_OF_DRIVER), "")
 
 
-# EXTRACT would compute in NUMERIC, which is slower.
-POSTGRESQL = Dialect("postgresql", "CAST(date_part('epoch', clock_timestamp()) AS BIGINT)")
-MYSQL = Dialect("mysql", "UNIX_TIMESTAMP()")
-SQLITE = Dialect("sqlite", "CAST(strftime('%s', 'now') AS INTEGER)")
-
-DIALECTS = {"postgresql": POSTGRESQL, "mysql": MYSQL, "mariadb": MYSQL, "sqlite": SQLITE}
-
-
-def dialect_named(name: str) -> Dialect:
-    if name not in DIALECTS:
-        raise LockUsageError(f"checked commits need PostgreSQL, MySQL or SQLite, not {name!r}")
-    return DIALECTS[name]
+def dialect_of(connection: Any) -> Dialect | None:
+    """None if its driver is not known."""
+    return _DIALECT_OF_DRIVER.get(_driver_named_by(connection.__class__))
 
 
 class Driver:
     """Runs userlock's own statements, whose placeholder is `?`, below any framework."""
 
-    def __init__(self, connection: Any, dialect: str, paramstyle: str) -> None:
+    def __init__(self, connection: Any, dialect: Dialect, paramstyle: str) -> None:
         self.connection = connection
-        self.dialect = dialect_named(dialect)
+        self.dialect = dialect
+        self.was_closed = False  # by this object, so the library must open another
+        self.has_set_autocommit = False  # a statement has, of which the driver may not know
+        self._name = _driver_named_by(connection.__class__)  # type() would see a tracer's proxy
         self._placeholder = "?" if paramstyle == "qmark" else "%s"
-        self.prepared = prepared_on(connection) if self.dialect is POSTGRESQL else None
+
+    @property
+    def prepared(self) -> Prepared | None:
+        is_usable = self._name == "psycopg" and not self._is_in_pipeline()
+        return prepared_on(self.connection) if is_usable else None
 
     def query(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
         """Returns its rows."""
-        cursor = self._execute(statement, values)
-        rows: Sequence[Any] = cursor.fetchall()
-        cursor.close()
-        return rows
+        return self._execute(statement, values, _rows_of)
 
     def query_often(self, statement: str, values: Sequence[object]) -> Sequence[Any]:
         """Like `query`, for one that every request sends. Its rows may stay in memory."""
-        return (self.prepared or self).query(statement, values)
+        if (prepared := self.prepared) is None:
+            return self.query(statement, values)
+        return self._talk(lambda: prepared.query(statement, values, self._cursor))
 
-    def change(self, statement: str, values: Sequence[object] = ()) -> int:
-        """Returns how many rows it matched."""
-        cursor = self._execute(statement, values)
-        count: int = cursor.rowcount
-        cursor.close()
+    def change(self, statement: str, values: Sequence[object] = ()) -> None:
+        self._execute(statement, values, lambda _: None)
+
+    def count(self, statement: str, values: Sequence[object]) -> int:
+        """Run a write, and return how many rows it matched. MySQL may leave out unchanged ones."""
+        if self.dialect is POSTGRESQL:  # psycopg's pipeline has no count until its next sync
+            return len(self.query(f"{statement} RETURNING 1", values))
+        count: int = self._execute(statement, values, lambda cursor: cursor.rowcount)
         return count
 
     def query_after(self, command: str, statement: str) -> Sequence[Any]:
-        """Send PostgreSQL a command and a query in one round trip. Neither can have parameters."""
-        cursor = self.connection.cursor()
-        if hasattr(self.connection, "prepare_threshold"):  # psycopg 3
-            # This text never repeats. Counted, it would push the application's own statements out
-            # of psycopg's list of those to prepare.
-            cursor.execute(f"{command}; {statement}", prepare=False)
-            cursor.nextset()
-        else:
-            cursor.execute(f"{command}; {statement}")
-        rows: Sequence[Any] = cursor.fetchall()
-        cursor.close()
-        return rows
+        """Send PostgreSQL a command and a query, if possible in one round trip. No parameters."""
+        if self._name == "psycopg2":
+            return self.query(f"{command}; {statement}")
+        if self._name != "psycopg" or self._is_in_pipeline():
+            self.change(command)
+            return self.query(statement)
+
+        def send_both() -> Sequence[Any]:
+            with self._cursor() as cursor:
+                # This text never repeats. Counted, it would push the application's own statements
+                # out of psycopg's list of those to prepare.
+                cursor.execute(f"{command}; {statement}", prepare=False)
+                cursor.nextset()
+                return _rows_of(cursor)
+
+        return self._talk(send_both)
 
     def query_apart(
         self, statement: str, values: Sequence[object] = (), *, is_often: bool = False
@@ -77,94 +97,152 @@ class Driver:
         row locks, and on SQLite would make its first write fail if anyone else has written.
         """
         connection, query = self.connection, self.query_often if is_often else self.query
-        if self.is_autocommit():
+        if self.is_autocommit() or self._is_in_pipeline():
             return query(statement, values)
-        if (
-            self.dialect is MYSQL
-            and self.is_in_transaction() is None
-            and not self._mysql_says_idle()
-        ):
+        if self.dialect is MYSQL and self.is_in_transaction() is None and not self._is_idle():
             return query(statement, values)  # a commit would take somebody's work along
-        if self.dialect is not POSTGRESQL:
-            try:
-                return query(statement, values)
-            finally:
-                with suppress(Exception):  # a broken connection shows in the next statement
-                    connection.commit()
         try:
-            connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
-            return query(statement, values)
-        finally:
+            if self.dialect is POSTGRESQL:
+                connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
+            rows = query(statement, values)
+            self._end_read()
+        except BaseException:  # not `finally`: the interruption may have hit _end_read itself
             try:
-                connection.autocommit = False
-            except Exception:  # it is broken or in mid-query, and must not be used like this
-                connection.close()
+                self._end_read()
+            except Exception:
+                self.close()
+            raise
+        return rows
+
+    def begin(self) -> None:
+        """Open a transaction, unless the next write would."""
+        if self.dialect is SQLITE:
+            if not self.connection.in_transaction:
+                self.change(f"BEGIN {self.connection.isolation_level or ''}")
+        elif self.is_autocommit():
+            self.change("BEGIN")
 
     def commit(self) -> None:
-        if self.is_autocommit():  # a BEGIN statement began it, so the driver may not know of it
+        if not self.is_autocommit():
+            self._talk(self.connection.commit)
+        elif self.is_in_transaction() is not False:  # the driver may not know of a BEGIN statement
             self.change("COMMIT")
-        else:
-            self.connection.commit()
 
     def roll_back(self) -> None:
         """For after a failure. If this fails too, closing has the same effect."""
         try:
-            self.connection.rollback()
-            # The driver may not know of a transaction that a BEGIN statement began.
-            if self.is_autocommit() and self.is_in_transaction() is not False:
+            # Inside its transaction() block, psycopg refuses the method but takes the statement.
+            if not self.is_autocommit() and not getattr(self.connection, "_num_transactions", 0):
+                self._talk(self.connection.rollback)
+            elif self.is_in_transaction() is not False:
                 self.change("ROLLBACK")
-        except Exception:
-            with suppress(Exception):
-                self.connection.close()
+        except Exception as error:
+            self.close()
+            if not is_database_error(error) and not isinstance(error, AttributeError):
+                raise
+
+    def close(self) -> None:
+        self.was_closed = True
+        with suppress(Exception):
+            self.connection.close()
 
     def is_autocommit(self) -> bool:
+        """Whether the connection is set so. A BEGIN statement may have opened a transaction."""
         connection = self.connection
         if self.dialect is SQLITE:
             setting = getattr(connection, "autocommit", None)  # since Python 3.12
             return setting if isinstance(setting, bool) else connection.isolation_level is None
-        if self.dialect is MYSQL and hasattr(connection, "get_autocommit"):
+        if self._name == "mysql" and not self.has_set_autocommit:
+            return bool(connection._autocommit)  # its public property asks the server each time
+        if hasattr(connection, "get_autocommit"):
             return bool(connection.get_autocommit())
-        return bool(connection.autocommit)
+        return getattr(connection, "autocommit", False) is True
 
     def is_in_transaction(self) -> bool | None:
         """None if the driver can't tell."""
         connection = self.connection
         if self.dialect is SQLITE:  # with autocommit=False, it opens one after each commit
             return connection.in_transaction and getattr(connection, "autocommit", 1) is not False
-        if self.dialect is MYSQL:
-            status = getattr(connection, "server_status", None)
-            return None if status is None else bool(status & 1)
-        status = getattr(getattr(connection, "info", None), "transaction_status", None)
-        return None if status is None else bool(status)
+        if self._name == "pymysql":
+            return bool(connection.server_status & 1)
+        if self._name == "mysql":
+            return bool(connection.in_transaction)
+        if self._name in ("psycopg", "psycopg2") and not self._is_in_pipeline():
+            return bool(connection.info.transaction_status)
+        return None
 
-    def _mysql_says_idle(self) -> bool:
+    def is_usable(self) -> bool:
+        """False if PostgreSQL would refuse a further statement, as after an error."""
+        if self._name not in ("psycopg", "psycopg2"):
+            return True
+        return self.connection.info.transaction_status in (_IDLE, _IN_TRANSACTION)
+
+    def is_set_read_only(self) -> bool:
+        return bool(getattr(self.connection, "read_only", getattr(self.connection, "readonly", 0)))
+
+    def _is_in_pipeline(self) -> bool:
+        return self._name == "psycopg" and bool(self.connection.pgconn.pipeline_status)
+
+    def _is_idle(self) -> bool:
         """For a driver that can't tell. MySQL refuses this statement inside a transaction."""
         try:
             self.change("SET TRANSACTION READ ONLY")  # for the next one only, which is our read
         except Exception as error:
-            if _code_of(error) != 1568:
+            if code_of(error) != 1568:
                 raise
             return False
         return True
 
-    def _execute(self, statement: str, values: Sequence[object]) -> Any:
-        cursor = self.connection.cursor()
-        cursor.execute(statement.replace("?", self._placeholder), tuple(values))
+    def _end_read(self) -> None:
+        if self.dialect is POSTGRESQL:
+            self.connection.autocommit = False
+        else:
+            self._talk(self.connection.commit)
+
+    def _cursor(self) -> Any:
+        """One that gives tuples, whatever kind the application has made its default."""
+        connection, name = self.connection, self._name
+        if name == "psycopg":
+            module = sys.modules[name]
+            is_raw = connection.cursor_factory.__name__ == "RawCursor"  # its placeholder is $1
+            make = (lambda **how: module.Cursor(connection, **how)) if is_raw else connection.cursor
+            return make(row_factory=module.rows.tuple_row)
+        if name == "psycopg2":
+            return connection.cursor(cursor_factory=sys.modules[name].extensions.cursor)
+        if name in ("pymysql", "MySQLdb"):
+            return connection.cursor(sys.modules[f"{name}.cursors"].Cursor)
+        if name == "mysql":
+            return connection.cursor(buffered=True, raw=False)
+        cursor = connection.cursor()
+        if self.dialect is SQLITE:
+            cursor.row_factory = None
         return cursor
 
+    def _execute(self, statement: str, values: Sequence[object], read: Callable[[Any], T]) -> T:
+        def send() -> T:
+            cursor = self._cursor()
+            cursor.execute(statement.replace("?", self._placeholder), tuple(values))
+            result = read(cursor)
+            cursor.close()
+            return result
 
-def is_missing_table(error: Exception) -> bool:
-    return _code_of(error) in ("42P01", 1146) or str(error).startswith("no such table: userlock_")
+        return self._talk(send)
+
+    def _talk(self, exchange: Callable[[], T]) -> T:
+        try:
+            return exchange()
+        except BaseException as error:
+            # An interruption may have left a reply unread, which the next statement would get.
+            if self.dialect is not SQLITE and not is_database_error(error):
+                self.close()
+            raise
 
 
-def is_snapshot_too_old(error: Exception) -> bool:
-    """The row was changed after the transaction's snapshot, says PostgreSQL or MariaDB."""
-    return _code_of(error) in ("40001", 1020)
+def text_of(value: str | bytes | bytearray) -> str:
+    """A driver can be set to give text as bytes."""
+    return value if isinstance(value, str) else value.decode()
 
 
-def _code_of(error: Exception) -> object:
-    """MySQL's drivers give its error number, and PostgreSQL's the SQLSTATE."""
-    first = error.args[0] if error.args else None
-    if isinstance(first, int):
-        return first
-    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+def _rows_of(cursor: Any) -> Sequence[Any]:
+    rows: Sequence[Any] = cursor.fetchall()
+    return rows

@@ -1,6 +1,7 @@
 """Deletes the rows that are no longer needed, beside live traffic."""
 
-from .driver import Driver, is_snapshot_too_old
+from .dialects import is_serialization_failure
+from .driver import Driver, text_of
 
 BATCH = 200
 KEEP_VERSIONS_FOR = 7 * 86400
@@ -19,17 +20,16 @@ def _prune(driver: Driver, table: str, is_old: str) -> int:
     select = f"SELECT id FROM {table} WHERE id > ? AND {is_old} ORDER BY id LIMIT {BATCH}"
     delete = f"DELETE FROM {table} WHERE id = ? AND {is_old}"
     deleted, last = 0, ""
-    while ids := [each for (each,) in driver.query_apart(select, [last])]:
+    while ids := [text_of(each) for (each,) in driver.query_apart(select, [last])]:
         try:
-            if driver.is_autocommit():
-                driver.change("BEGIN")
+            driver.begin()
             # Row by row, and in the order in which commits lock them, so that none deadlocks.
-            count = sum([driver.change(delete, [each]) for each in sorted(ids)])
+            count = sum([driver.count(delete, [each]) for each in sorted(ids)])
             driver.commit()
             deleted += count
-        except Exception as error:
+        except BaseException as error:
             driver.roll_back()
-            if not is_snapshot_too_old(error):  # else a commit has just written one of them
+            if not is_serialization_failure(error):  # else a commit has just written one of them
                 raise
         last = ids[-1]
     return deleted

@@ -1,50 +1,26 @@
 """Once: whether a request with a key runs, is replayed or is refused, and what is kept of it."""
 
-import inspect
 from collections.abc import Callable, Generator, Sequence
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from .._errors import AnswerLost, BadKey, KeyReused, LockUsageError
+from .._errors import AnswerLost, KeyReused, LockUsageError, UserLockError
 from .._events import Event, EventKind
 from .._handlers.call import Call
 from .._leases.lease import Lease
-from .._log import log
-from .._once import Codec, Once, digest_of, key_text
+from .._log import log, log_sparingly
+from .._once import Codec
 from .._runtime.finalizers import watch_for_drop
+from .answers import decode, encode, is_timeout
 from .database import BaseDatabase
-from .receipts import Found, Receipt
-from .versions import row_id
+from .identities import Identities
+from .keys import Key, Transport, key_of
+from .receipts import Found, Receipt, found_in
+from .run_receipts import RunReceipts
 
-MAX_ANSWER = 2**20
+E = TypeVar("E", bound=UserLockError)
+
 NEEDS_DATABASE = "once= keeps its receipts in your SQL database, so give the UserLock a database="
-
-_TEXT, _BYTES = b"t", b"b"  # an answer's first byte says which of the two its codec gave
-
-
-class Transport(NamedTuple):
-    """What a protocol such as HTTP adds to a handler's own `Once`, for `Turn.start_run`."""
-
-    once: Once | None
-    """The adapter's `Once`, for a handler that has none of its own."""
-    target: str
-    """What the request is sent to, such as its method and path. A repeat must always match it."""
-    key: Callable[[], object]
-    """Reads the key that the request carries, or gives None. All handlers share such keys."""
-    payload: Callable[[], bytes]
-    """Reads the rest of what a repeat must match, unless the `Once` has a `payload`."""
-    codec: Codec
-    """Turns the protocol's answer into bytes or text with `dumps`, and back with `loads`."""
-    is_safe: bool = False
-    """Whether the request changes nothing, as a GET, so that no key is ever required of it."""
-
-
-class _Origin(NamedTuple):
-    once: Once
-    key: str
-    scope: list[str]
-    handler: object
-    is_guard: bool
 
 
 class Run:
@@ -55,23 +31,15 @@ class Run:
     """
 
     def __init__(
-        self,
-        database: BaseDatabase,
-        leases: Sequence[Lease],
-        label: str,
-        receipt: Receipt,
-        codec: Codec,
-        origin: "_Origin",
+        self, database: BaseDatabase, leases: Sequence[Lease], key: Key, codec: Codec | None
     ) -> None:
-        assert leases[0]._versions is not None
         self._database = database
-        self._leases = leases
-        self._versions = leases[0]._versions  # of the first user, whose key it is
-        self._label = label
-        self._receipt = receipt
+        self._lease = leases[0]  # of the user whose key it is
+        self._receipts = RunReceipts(database, leases)
+        self._key = key
         self._codec = codec
-        self._origin = origin
-        self._is_stream = False
+        self._label = key.call.rule._label
+        self._is_stream = self._is_failure = self._is_over = False
         self.is_replay = False
         """Whether an earlier request with this key has left its answer."""
         self.answer: Any = None
@@ -80,152 +48,198 @@ class Run:
         """What to call in the handler's place, if an earlier request committed without an answer.
         """
 
-    def keep(self, result: object, *, only_if_committed: bool = False) -> None:
-        """Keep `result` as the answer for repeats. A failure to keep it is logged, not raised.
+    def asks_for_retry(self, result: object) -> bool:
+        """Return what the `Once`'s `retry_if` says of `result`. If that raises, it is False."""
+        retry_if = self._key.once._retry_if
+        try:
+            return retry_if is not None and bool(retry_if(result))
+        except Exception as error:
+            if is_timeout(error):
+                raise
+            log_sparingly("retry_if of %r raised, so the answer counts", self._label, exc_info=True)
+            return False
+
+    def keep(self, result: object, *, only_if_committed: bool | None = None) -> None:
+        """Keep `result` as the answer for repeats. A failure to keep it is reported, not raised.
 
         `only_if_committed` is for a result that says "try again". It is then kept only if the
-        handler has committed a write, so that otherwise a repeat runs.
+        handler has committed a write, so that otherwise a repeat runs. It defaults to
+        `asks_for_retry(result)`.
         """
         try:
-            self._database.expect_flushes(self._versions.location)
-            checked = [lease._versions for lease in self._leases if lease._versions]
-            if not any(each.is_refused for each in checked) and not self._receipt.is_refused:
-                self._store(self._encode(result), only_if_committed)
-        except Exception as error:
-            self.keep_nothing(f"{type(error).__name__}: {error}")
+            is_failure = (
+                self.asks_for_retry(result) if only_if_committed is None else only_if_committed
+            )
+            try:
+                answer = encode(result, self._codec)
+            except ValueError as error:
+                answer = None
+                self._report_not_stored(str(error), error)
+            self._store(answer, is_failure)
         finally:
             self._detach()
 
-    def keep_nothing(self, reason: str) -> None:
-        """Log the `reason` why the answer can't be kept, such as that it is a stream.
+    def keep_nothing(self, reason: str, *, only_if_committed: bool = False) -> None:
+        """Report the `reason` why the answer can't be kept, such as that it is a stream.
 
-        The run goes on, so that if the stream writes, a repeat still does not run again.
+        The run goes on, so that the stream's writes carry its receipt. Call `complete` once the
+        stream has ended without an error. `only_if_committed` is as for `keep`.
         """
-        self._is_stream = True
-        self._expect_flushes()
-        log.warning("the answer of %r is not kept for a repeat: %s", self._label, reason)
+        self._is_stream, self._is_failure = True, only_if_committed
+        self._receipts.expect_flushes()
+        self._report_not_stored(reason)
+
+    def complete(self) -> None:
+        """After `keep_nothing`, note that the handler has returned, so that a repeat does not run.
+
+        A `Turn` calls this when its `with` block, or what it covers, ends without an error.
+        """
+        try:
+            if self._is_stream:
+                self._store(None, self._is_failure)
+        finally:
+            self.end()
 
     def end(self) -> None:
         """End the run without an answer, as after an error. Later writes are not part of it."""
         try:
-            self._expect_flushes()
+            if not self._is_over:
+                self._receipts.expect_flushes()
+                if self._key.forget_changed_arguments():
+                    self._or_report(self._receipts.update)
         finally:
             self._detach()
 
-    def _expect_flushes(self) -> None:
-        try:
-            if self._receipt in self._versions.receipts:
-                self._database.expect_flushes(self._versions.location)
-        except Exception:  # the handler's own error is the one to raise
-            log.warning("the unsaved changes of %r get no receipt", self._label, exc_info=True)
-
     def _detach(self) -> None:
-        self._versions.receipts.pop(self._receipt, None)
+        self._is_over = True
+        self._receipts.detach()
 
-    def _covers(self, inner: _Origin) -> bool:
+    def _store(self, answer: bytes | None, is_failure: bool) -> None:
+        if not self._is_over:
+            self._receipts.expect_flushes()
+            self._key.forget_changed_arguments()
+            self._or_report(lambda: self._receipts.store(answer, is_failure=is_failure))
+            self._is_over = True
+
+    def _or_report(self, store: Callable[[], None]) -> None:
+        """The handler has done its work, so its caller must get the result all the same."""
+        try:
+            store()
+        except Exception as error:
+            if not self._database._is_own_error(error):
+                raise
+            self._report_not_stored(f"{type(error).__name__}: {error}", error)
+
+    def _report_not_stored(self, reason: str, cause: Exception | None = None) -> None:
+        log.warning("the answer of %r is not kept for a repeat: %s", self._label, reason)
+        self._emit(EventKind.ANSWER_NOT_STORED, cause)
+
+    def _emit(self, kind: EventKind, cause: Exception | None = None) -> None:
+        event = Event(kind, self._lease.user, self._label, self._lease.waited, cause=cause)
+        self._lease._manager.reporter.emit(event)
+
+    def _covers(self, inner: Key) -> bool:
         """Whether `inner` is this same call, as when an adapter and a guard read one marker."""
-        outer = self._origin
+        outer, is_guard = self._key, inner.call.rule._is_guard
         # Different handlers may share a `Once`, as under one rule, and each needs its own receipt.
-        is_same = inner.scope == outer.scope or (inner.is_guard and inner.handler is outer.handler)
-        if not is_same or (inner.once, inner.key) != (outer.once, outer.key):
+        is_same = inner.scope == outer.scope or (is_guard and inner.handler is outer.handler)
+        if not is_same or (inner.once, inner.text) != (outer.once, outer.text):
             return False
         # After the handler has returned a stream, the only part of the same call that has yet to
         # start is a guard on that generator, under an adapter.
-        return not self._is_stream or (inner.is_guard and not outer.is_guard)
+        return not self._is_stream or (is_guard and not outer.call.rule._is_guard)
 
-    def _decide(self, recover: Callable[..., Any] | None) -> None:
-        acquisition, found = self._versions.acquisition, self._look_up()
-        if found is not None and not found.is_expired:
-            if found.payload != self._receipt.payload:
-                raise acquisition.error(KeyReused, "this key was used for a different request")
-            if self._decode(found):
-                event = Event(EventKind.REPLAYED, acquisition.user, self._label, acquisition.waited)
-                self._leases[0]._manager.reporter.emit(event)
-                return
-            if recover is None:
-                raise acquisition.error(
-                    AnswerLost,
-                    "a request with this key has committed, but its answer was not kept; "
-                    "look up its outcome, or give Once a recover=",
+    def _decide(self) -> bool:
+        """Set `answer` or `recover`, or raise, or get ready to run. False if it loses its claim."""
+        key = self._key
+        ids = key.ids(self._lease._key)
+        by_database = self._receipts.look_up(ids)
+
+        def found(receipt_id: str) -> list[Found]:
+            return [each for rows in by_database if (each := found_in(rows, receipt_id))]
+
+        is_taken = True in [key.is_of_another_handler(each.details) for each in found(ids[0])]
+        receipt_id = ids[-1] if is_taken or found(ids[-1]) else ids[0]
+        if earlier := found(receipt_id):
+            self._refuse_other_request(earlier)
+            if self._replay(earlier):
+                return True
+            self._recover_or_raise()
+
+        details = key.details if key.details() else None
+        new = [Receipt(receipt_id, key.payload, key.once._keep, r, details) for r in by_database]
+        self._receipts.attach(self, new)
+        if key.once._claim_first and not earlier and not self._receipts.claim():
+            self._detach()
+        return not self._is_over
+
+    def _refuse_other_request(self, earlier: list[Found]) -> None:
+        for row, details in earlier[:1]:
+            if self._key.is_of_namesake(details):
+                raise self._error(
+                    LockUsageError,
+                    f"this key was used for another handler that is also called {self._label!r}; "
+                    "give each a label=",
                 )
-            self.recover = recover
-        self._versions.receipts[self._receipt] = self
+            if difference := self._key.difference_from(row.payload, details):
+                error = self._error(KeyReused, f"this key was used for {difference}")
+                self._emit(EventKind.KEY_REUSED, error)
+                raise error
 
-    def _look_up(self) -> Found | None:
-        with self._database.borrow(self._versions.location) as borrowed:
-            transaction, connection = borrowed
-            found: Found | None = transaction._look_up(connection, self._versions, self._receipt)
-            return found
-
-    def _store(self, answer: bytes, only_if_committed: bool) -> None:
-        location, has_committed = self._versions.location, self._receipt.is_written
-        with self._database.borrow_for_answer(location, has_committed=has_committed) as borrowed:
-            transaction, connection, is_callers = borrowed
-            keep = transaction._add_answer if is_callers else transaction._commit_answer
-            keep(connection, self._versions, self._receipt, answer, only_if_committed)
-
-    def _encode(self, result: object) -> bytes:
-        encoded = self._codec.dumps(result)
-        answer = _TEXT + encoded.encode() if isinstance(encoded, str) else _BYTES + encoded
-        if len(answer) > 1 + MAX_ANSWER:
-            raise ValueError(f"it has {len(answer) - 1:,} bytes, and the limit is {MAX_ANSWER:,}")
-        return answer
-
-    def _decode(self, found: Found) -> bool:
-        if found.answer is not None:
-            kind, encoded = found.answer[:1], found.answer[1:]
+    def _replay(self, earlier: list[Found]) -> bool:
+        for stored in [each.row.answer for each in earlier if each.row.answer is not None][:1]:
             try:
-                self.answer = self._codec.loads(encoded.decode() if kind == _TEXT else encoded)
-                self.is_replay = True
-            except Exception as error:
-                log.warning("the kept answer of %r can't be read: %r", self._label, error)
+                self.answer = decode(stored, self._codec)
+            except ValueError as error:
+                log.warning("the kept answer of %r can't be read: %s", self._label, error)
+            else:
+                self.is_replay = self._is_over = True
+                self._emit(EventKind.REPLAYED)
         return self.is_replay
+
+    def _recover_or_raise(self) -> None:
+        error = self._error(
+            AnswerLost,
+            "a request with this key has committed, but its answer was not kept; "
+            "look up its outcome, or give Once a recover=",
+        )
+        self._emit(EventKind.ANSWER_LOST, error)
+        self.recover = self._key.once._recover
+        if self.recover is None:
+            raise error
+
+    def _error(self, kind: type[E], message: str) -> E:
+        return kind(message, user=self._lease.user, key=self._lease._key, label=self._label)
 
 
 def start_run(
     database: BaseDatabase | None,
+    identities: Identities,
     leases: Sequence[Lease],
     call: Call,
     transport: Transport | None = None,
 ) -> Run | None:
     """None for an ordinary request. `leases` start with the user's own, if it has a user."""
-    rule, read = call.rule, call.read
-    once, label = rule._once or (transport and transport.once), rule._label
-    if not once:
+    if not (once := call.rule._once or (transport and transport.once)):
         return None
     if database is None:
         raise LockUsageError(NEEDS_DATABASE)
-    if not leases or (versions := leases[0]._versions) is None:
+    if not leases or leases[0]._versions is None or not (key := key_of(once, call, transport)):
         return None
-
-    if once._key is not None:
-        key, scope = read(once._key), ["label", label, *rule._key_scope]
-    elif transport is not None:
-        key, scope = transport.key(), ["header"]
-    else:
-        raise LockUsageError(f"the Once of {label!r} needs a key, as there is no header to read")
-    if key is None:
-        if once._required and not (transport and transport.is_safe):
-            raise BadKey("this request needs an idempotency key, and has none", label=label)
+    if True in [run._covers(key) for run in leases[0]._versions.receipts.values()]:
         return None
-    handler = inspect.unwrap(rule._parameters.handler)
-    origin = _Origin(once, key_text(key), scope, handler, rule._is_guard)
-    if any(run._covers(origin) for run in versions.receipts.values()):
-        return None
-
-    if once._payload is not None:
-        payload = digest_of(read(once._payload))
-    else:
-        payload = digest_of(transport.payload() if transport else None)
-    if transport is not None:
-        payload = digest_of([transport.target, payload])
-    receipt_id = row_id(leases[0]._key, *scope, origin.key)
-    receipt = Receipt(receipt_id, payload, once._keep)
-    run = Run(
-        database, leases, label, receipt, transport.codec if transport else once._codec, origin
-    )
-    run._decide(once._recover)
-    return run
+    key.read_request(identities)
+    codec = transport.codec if transport else once._codec
+    # A run that loses its claim looks again, and then finds the winner's receipt.
+    for _ in range(2):
+        run = Run(database, leases, key, codec)
+        try:
+            if run._decide():
+                return run
+        except BaseException:
+            run._detach()
+            raise
+    raise run._error(AnswerLost, "another request has claimed this key")
 
 
 def call_once(run: Run | None, call: Callable[[], Any], recovering: Callable[[Any], Any]) -> Any:
@@ -253,7 +267,9 @@ def _ending(run: Run, generator: Generator[Any, Any, Any]) -> Generator[Any, Any
     def inside() -> Generator[Any, Any, Any]:
         try:
             yield
-            return (yield from generator)
+            result = yield from generator
+            run.complete()
+            return result
         finally:
             (run._detach if was_dropped() else run.end)()
 

@@ -1,20 +1,22 @@
-"""Checked commits: follows one SQL transaction, and refuses its commit after a rival's."""
+"""Checked commits: follows a connection's transaction, and refuses its commit after a rival's."""
 
-import re
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from .._errors import LockUsageError
 from .._leases.ownership import owned
 from .._mode import Mode, raise_if_enforcing
-from . import pruning, versions
+from .._runtime.clock import now
+from . import pruning, tables, versions
 from .commits import check_commit
-from .driver import DIALECTS, Driver, is_missing_table
-from .receipts import Found, Receipt
-from .statements import Kind, kind_of
+from .dialects import MYSQL, SQLITE, dialect_named, is_missing_table, refuse_if_unknown
+from .driver import Driver, dialect_of
+from .receipts import Receipt
+from .statements import Kind, Statement, parse
 from .versions import Versions
+from .work import Work
 
 _is_unchecked = ContextVar("userlock.unchecked", default=False)
 
@@ -33,9 +35,9 @@ def unchecked() -> Iterator[None]:
 class Transaction:
     """Follows one SQL transaction, and refuses its commit if that would lose an update.
 
-    A SQL library's hooks make one whenever a transaction begins, inside a block or not. `source`
-    names the database, as `BaseDatabase.source_of` does. `dialect` is "postgresql", "mysql",
-    "mariadb" or "sqlite", and `paramstyle` is the driver's.
+    A `BaseConnection` has one and calls it. `source` names the database, as
+    `BaseDatabase.source_of` does. `dialect` is "postgresql", "mysql", "mariadb" or "sqlite", and
+    `paramstyle` is the driver's.
 
     Each method takes the driver's own DB-API `connection`, and lets the driver's errors through. If
     userlock's tables are missing, it raises `LockUsageError`.
@@ -43,16 +45,23 @@ class Transaction:
 
     def __init__(self, source: Hashable, dialect: str, paramstyle: str) -> None:
         self._source = source
-        self._dialect = dialect
+        self._dialect = dialect_named(dialect)
         self._paramstyle = paramstyle
-        self.is_unchecked = _is_unchecked.get()
-        """Whether it began inside `UserLock.unchecked()`, and so commits without a check."""
-        self._kinds: set[Kind] = set()  # of the statements that it has run
-        self._expects_write = False
-        self._outermost_savepoint = ""
         self._last_driver: Driver | None = None
-        # The blocks that it is checked for, and whether its snapshot is as new as theirs.
-        self._blocks: dict[Versions, bool] = {}
+        self._was_rolled_back = False  # by userlock, since the last statement
+        self._start_afresh()
+        self.is_unchecked: bool = _is_unchecked.get()
+        """Whether it began inside `UserLock.unchecked()`, and so commits without a check."""
+
+    def _start_afresh(self) -> None:
+        """Only once the driver's transaction has ended, or its writes could commit unchecked."""
+        self._work = Work()
+        self.is_unchecked = True  # its first statement decides
+        self._expects_write = False
+        self._last = Statement(Kind.SETTING)
+        self._owed_begin = ""  # a restart has ended the transaction that this statement began
+        # The holds that it is checked for, and whether its snapshot is as new as theirs.
+        self._holds: dict[Versions, bool] = {}
         self._receipts: dict[Receipt, Versions] = {}  # of the runs during which it has written
 
     @staticmethod
@@ -60,19 +69,30 @@ class Transaction:
         """Whether the caller is inside `unchecked()`, for a library that connects lazily."""
         return _is_unchecked.get()
 
+    @staticmethod
+    def unchecked() -> AbstractContextManager[None]:
+        """The same as `UserLock.unchecked`, for a library's own writes."""
+        return unchecked()
+
+    @staticmethod
+    def dialect_of(connection: Any) -> str | None:
+        """Return the dialect of a driver's connection, or None if that driver is not supported."""
+        dialect = dialect_of(connection)
+        return None if dialect is None else dialect.name
+
     @property
     def has_only_read(self) -> bool:
         """Whether it has read, and has run nothing that a rollback would undo."""
-        return self._kinds - {Kind.BEGIN} == {Kind.READ}
+        return self._work.has_used_data and self._work.is_plain
 
     @property
     def has_written(self) -> bool:
         """Whether it has written, or expects to."""
-        return Kind.WRITE in self._kinds or self._expects_write
+        return (self._work.has_written and not self._work.is_alone) or self._expects_write
 
     def expect_write(self, connection: Any) -> None:
-        """Note that the library has changes which it will flush later, perhaps after the block."""
-        self._join(connection, self._blocks_of_caller(), Kind.WRITE)
+        """Note that the library has changes which it will flush later, perhaps after the hold."""
+        self._join(connection, self._holds_of_caller(), Kind.WRITE)
         self._expects_write = True
 
     def before_statement(self, connection: Any, statement: str) -> bool:
@@ -80,187 +100,201 @@ class Transaction:
 
         It returns True for a write that needs a check, and that autocommit would commit without
         one. The caller must then run it in a transaction, or else call `before_autocommit`. A
-        statement that commits, such as COMMIT, raises what `before_commit` does.
+        statement that may commit, such as COMMIT, raises what `before_commit` does.
         """
-        kind = kind_of(statement)
-        if kind is Kind.SETTING and self._dialect == "sqlite":
-            kind = self._kind_on_sqlite(connection, statement)
-        is_mysql = self._dialect in ("mysql", "mariadb")
-        if kind is Kind.COMMIT or (is_mysql and kind in (Kind.SCHEMA, Kind.BEGIN)):
-            self.before_commit(connection)
-        if kind in (Kind.COMMIT, Kind.ROLLBACK):
-            # The library's own transaction may go on, and a late flush must still be checked.
-            self._kinds.clear()
-            self._outermost_savepoint = ""
-            return False
-
-        blocks = self._blocks_of_caller()
-        is_autocommit = bool(blocks or kind is Kind.BEGIN) and self._is_autocommit(connection)
-        if is_autocommit:
-            self._start_afresh()  # this statement is a transaction of its own, or begins one
-        if self.is_unchecked and Kind.WRITE not in self._kinds:
-            # A mere read, such as an ORM's reload, must not exempt the writes after unchecked().
-            self.is_unchecked = _is_unchecked.get()
-        self._join(connection, blocks, kind)
-        self._kinds.add(kind)
-        return is_autocommit and kind is Kind.WRITE and not self.is_unchecked
+        is_autocommit = self._before(connection, parse(statement, self._dialect), statement)
+        return is_autocommit and self._needs_check()
 
     def before_commit(self, connection: Any) -> None:
         """Call this just before the commit, which must go ahead only if this returns.
 
-        It raises `LockLost` if a conflicting block has committed first. Whatever it raises, it has
+        It raises `LockLost` if a conflicting hold has committed first. Whatever it raises, it has
         rolled the driver's connection back.
         """
-        if Kind.WRITE not in self._kinds or self.is_unchecked:
-            return
-        blocks = self._blocks_of_caller()
-        if not (blocks or self._blocks) or self._is_autocommit(connection):
-            return
-        driver = self._driver(connection)
         try:
-            self._join(connection, blocks, Kind.WRITE)
-            with _NamingMissingTables(next(iter(self._blocks)).set_up):
-                rival_of = check_commit(driver, self._blocks, self._receipts)
+            if self._needs_check() and not self._is_autocommit(connection):
+                self._check(connection)
         except BaseException:
-            driver.roll_back()
-            self._start_afresh()
+            self._roll_back(connection)
             raise
-        if rival_of:
-            for receipt in self._receipts:
-                receipt.is_refused = True
-            driver.roll_back()
-            self._start_afresh()
-            for block in rival_of:
-                block.refuse()
-            raise rival_of[0].refusal()
 
     def before_autocommit(self, connection: Any) -> None:
         """Call this if `before_statement` returned True, and the write can't get a transaction.
 
-        It raises `LockUsageError` in the mode ENFORCE. In the other modes the write must work as
-        it did without the lock, so its versions and receipts are committed just ahead of it.
-        That raises `LockLost` if another run has committed for the request's key.
+        A plain write raises `LockUsageError` in the mode ENFORCE. In the other modes it must work
+        as it did without the lock, and a procedure may have to run this way. Their versions and
+        receipts are committed just ahead of them, which raises what `before_commit` does.
         """
-        is_enforced = any(each.is_enforced for each in self._blocks)
-        message = (
-            "a write under AUTOCOMMIT can't be checked; use a transaction, or locks.unchecked()"
-        )
-        raise_if_enforcing(Mode.ENFORCE if is_enforced else Mode.OBSERVE, LockUsageError(message))
-        driver = self._driver(connection)
+        if self._last.kind is Kind.READ:  # whether its functions write can't be known
+            return
+        if self._last.kind is Kind.WRITE:
+            is_enforced = True in [each.is_enforced for each in self._holds]
+            error = LockUsageError(
+                "a write under AUTOCOMMIT can't be checked; use a transaction, or locks.unchecked()"
+            )
+            raise_if_enforcing(Mode.ENFORCE if is_enforced else Mode.OBSERVE, error)
         try:
-            driver.change("BEGIN")
-            self._kinds.add(Kind.BEGIN)
-            self.before_commit(connection)
-            driver.commit()
+            self._begin(connection)
+            self._work.has_written = True
+            self._check(connection)
+            self._driver(connection).commit()
         except BaseException:
-            driver.roll_back()
+            self._roll_back(connection)
             raise
-        finally:
-            self._start_afresh()
+        self._work = Work()
+
+    def create_tables(self, connection: Any) -> None:
+        """Create userlock's tables on an idle connection, unless they exist."""
+        refuse_if_unknown(self._dialect)
+        tables.create_tables(self._driver(connection))
 
     def prune(self, connection: Any, set_up: str) -> int:
         """Delete old versions and expired receipts, on an idle connection. Returns how many.
 
         `set_up` says how to create the tables, for the error that is raised if they are missing.
         """
-        with _NamingMissingTables(set_up):
+        with self._own_sql(set_up):
             return pruning.prune(self._driver(connection))
 
-    def _look_up(self, connection: Any, block: Versions, receipt: Receipt) -> Found | None:
-        with _NamingMissingTables(block.set_up):
-            return receipt.look_up(self._driver(connection), apart=not self._is_open(connection))
+    def _before(self, connection: Any, statement: Statement, text: str) -> bool:
+        """Returns whether the statement is a transaction of its own."""
+        driver, kind = self._driver(connection), statement.kind
+        if self._work.is_alone and not self._work.began_with:
+            self._start_afresh()  # autocommit may have been turned off since
+        # SQLite refuses the application's own ROLLBACK, if ours has left it nothing to end.
+        if self._was_rolled_back and kind is Kind.ROLLBACK and self._dialect is SQLITE:
+            driver.begin()
+        self._was_rolled_back = False
+        if self._dialect is SQLITE and kind is Kind.SETTING:
+            kind = self._kind_on_sqlite(connection, statement)
+        commits_first = self._dialect is MYSQL and kind in (Kind.SCHEMA, Kind.BEGIN)
+        if kind is Kind.COMMIT or commits_first:
+            self.before_commit(connection)
+        driver.has_set_autocommit |= "AUTOCOMMIT" in statement.words
+        if kind in (Kind.COMMIT, Kind.ROLLBACK):
+            self._send_owed_begin(connection)
+            # The library's own transaction may go on, and a late flush must still be checked.
+            self._work, self._last = Work(), statement._replace(kind=kind)
+            return False
 
-    def _add_answer(
-        self, connection: Any, block: Versions, receipt: Receipt, answer: bytes, if_committed: bool
-    ) -> None:
-        """Write it in this transaction, so that only its commit keeps it."""
-        self._join(connection, [block], Kind.READ)
-        self._kinds.add(Kind.SETTING)
+        is_autocommit = kind is not Kind.SETTING and self._is_autocommit(connection)
+        if is_autocommit:
+            self._start_afresh()
+        if self.is_unchecked and not self._work.has_written:
+            # A mere read, such as an ORM's reload, must not exempt the writes after unchecked().
+            self.is_unchecked = _is_unchecked.get()
+        self._join(connection, self._holds_of_caller(), Kind.WRITE if statement.may_write else kind)
+        self._send_owed_begin(connection)
+        self._work.note(statement, driver)
+        self._last = statement
+        if kind is Kind.BEGIN:
+            self._work.began_with = text
+        if kind >= Kind.WRITE and not is_autocommit and self._needs_check():
+            self._before_write(connection, kind, text)
+        self._work.is_alone = is_autocommit and kind is not Kind.BEGIN
+        return self._work.is_alone
+
+    def _before_write(self, connection: Any, kind: Kind, text: str) -> None:
+        if self._dialect is SQLITE and text[:6].upper() not in ("INSERT", "UPDATE", "DELETE"):
+            self._driver(connection).begin()  # sqlite3 would not, and WITH … UPDATE would commit
+        if kind is Kind.SCRIPT or (kind is Kind.PROCEDURE and self._dialect is MYSQL):
+            self.before_commit(connection)  # so that its own COMMIT carries version and receipt
+            self._work.is_checked, self._work.is_checked_ahead = False, True
+
+    def _needs_check(self) -> bool:
+        if not self._work.may_have_written or self.is_unchecked or self._work.is_checked:
+            return False
+        return bool(self._holds or self._holds_of_caller())
+
+    def _check(self, connection: Any) -> None:
         driver = self._driver(connection)
-        if if_committed and receipt not in self._receipts:
-            is_kept = receipt.is_written and receipt.add_answer(driver, answer)
-        else:
-            self._receipts[receipt] = block  # if another run has the key, the commit is refused
-            is_kept = receipt.write(driver, answer)
-        if is_kept:
-            self._receipts.pop(receipt, None)
-
-    def _commit_answer(
-        self, connection: Any, block: Versions, receipt: Receipt, answer: bytes, if_committed: bool
-    ) -> None:
-        """Write and commit it, on a connection whose transaction has at most read."""
-        if if_committed and not receipt.is_written:
+        if self._work.is_checked_ahead and driver.is_in_transaction() is False:
+            return  # the statement has committed all its work, after its own check
+        if not self._work.settle(driver):
             return
-        driver = self._driver(connection)
-        try:
-            if self._is_open(connection):
-                connection.commit()  # its snapshot may be too old to write from
-            (receipt.add_answer if if_committed else receipt.write)(driver, answer)
-            connection.commit()
-        except BaseException:
-            driver.roll_back()
-            raise
+        self._join(connection, self._holds_of_caller(), Kind.WRITE)
+        with self._own_sql(next(iter(self._holds)).set_up):
+            refused = check_commit(driver, self._holds, self._receipts)
+        if refused:
+            for receipt in self._receipts:
+                receipt.is_refused = True
+            for hold in refused:
+                hold.refuse()
+            raise refused[0].refusal()
+        self._work.is_checked = True
 
-    def _join(self, connection: Any, blocks: list[Versions], kind: Kind) -> None:
-        """From now on the transaction is checked for these blocks, wherever it commits."""
-        for block in blocks:
-            if block not in self._blocks:  # one read serves all that are new
-                self._read_versions(connection, [b for b in blocks if b not in self._blocks], kind)
-            if block.receipts and kind is Kind.WRITE:
-                self._receipts |= dict.fromkeys(block.receipts, block)
+    def _begin(self, connection: Any) -> None:
+        """Under autocommit, open a transaction for the statement that `_before` was told of."""
+        self._work.began_with = "BEGIN"
+        self._driver(connection).change("BEGIN")
+
+    def _send_owed_begin(self, connection: Any) -> None:
+        if self._owed_begin:
+            self._work.open(driver := self._driver(connection))
+            driver.change(self._owed_begin)
+            self._work.began_with, self._owed_begin = self._owed_begin, ""
+
+    def _roll_back(self, connection: Any) -> None:
+        self._driver(connection).roll_back()
+        self._start_afresh()
+        self._was_rolled_back = True
+
+    def _join(self, connection: Any, holds: list[Versions], kind: Kind) -> None:
+        """From now on the transaction is checked for these holds, wherever it commits."""
+        if new := [each for each in holds if each not in self._holds]:
+            self._read_versions(connection, new, kind)
+        if kind is Kind.WRITE:
+            for hold in holds:
+                self._receipts |= dict.fromkeys(hold.receipts, hold)
 
     def _read_versions(self, connection: Any, new: list[Versions], kind: Kind) -> None:
         is_open = self._is_open(connection)
         if is_open and kind not in (Kind.READ, Kind.WRITE):
             return  # a read must not come before SET TRANSACTION, or ROLLBACK TO after an error
-        # A transaction that is open may have a snapshot from before the block's own read.
+        # A transaction that is open may have a snapshot from before the hold's own read.
         if unread := [each for each in new if is_open or not each.was_read]:
-            with _NamingMissingTables(unread[0].set_up):
+            asked_at = now()
+            with self._own_sql(unread[0].set_up):
                 rows = versions.read(self._driver(connection), unread, apart=not is_open)
         for each in new:
-            self._blocks[each] = each.note_read(rows) if each in unread else True
+            self._holds[each] = each.note_read(rows, asked_at) if each in unread else True
 
-    def _kind_on_sqlite(self, connection: Any, statement: str) -> Kind:
+    def _kind_on_sqlite(self, connection: Any, statement: Statement) -> Kind:
         """On SQLite a SAVEPOINT outside a transaction begins one, and its RELEASE commits."""
-        words = re.findall(r"\w+", statement.upper())
-        if words[0] == "SAVEPOINT" and not connection.in_transaction:
+        first, name = statement.words[:1], statement.words[-1:]
+        if first == ("SAVEPOINT",) and not connection.in_transaction and not self._owed_begin:
             if self._is_autocommit(connection):
                 self._start_afresh()
-            self._outermost_savepoint = words[-1]
-        elif words[0] == "RELEASE" and words[-1] == self._outermost_savepoint:
+            self._work.outermost_savepoint = name[0]
+        elif first == ("RELEASE",) and name[0] == self._work.outermost_savepoint:
             return Kind.COMMIT
         return Kind.SETTING
 
-    def _start_afresh(self) -> None:
-        self.is_unchecked, self._outermost_savepoint = _is_unchecked.get(), ""
-        self._kinds, self._blocks, self._receipts = set(), {}, {}
-        self._expects_write = False
-
-    def _blocks_of_caller(self) -> list[Versions]:
-        blocks: dict[Versions, None] = {}
-        for lease in owned():
-            if (block := lease._versions) is not None and block.source == self._source:
-                blocks[block] = None
-        return [*blocks]
+    def _holds_of_caller(self) -> list[Versions]:
+        found = [lease._versions for lease in owned()]
+        return [*{each: None for each in found if each and each.source == self._source}]
 
     def _is_open(self, connection: Any) -> bool:
-        return bool(self._kinds or self._driver(connection).is_in_transaction())
+        if self._is_autocommit(connection):
+            return False
+        return bool(self._work.is_open or self._driver(connection).is_in_transaction())
 
     def _is_autocommit(self, connection: Any) -> bool:
         """Whether the next statement commits by itself, which it does not after a BEGIN."""
-        if (
-            self._dialect not in DIALECTS
-            or not (driver := self._driver(connection)).is_autocommit()
-        ):
+        if self._owed_begin or not (driver := self._driver(connection)).is_autocommit():
             return False
         is_in_transaction = driver.is_in_transaction()
-        return Kind.BEGIN not in self._kinds if is_in_transaction is None else not is_in_transaction
+        return not self._work.began_with if is_in_transaction is None else not is_in_transaction
 
     def _driver(self, connection: Any) -> Driver:
         driver = self._last_driver
         if driver is None or driver.connection is not connection:
             driver = self._last_driver = Driver(connection, self._dialect, self._paramstyle)
         return driver
+
+    def _own_sql(self, set_up: str) -> "_NamingMissingTables":
+        refuse_if_unknown(self._dialect)
+        return _NamingMissingTables(set_up)
 
 
 class _NamingMissingTables:

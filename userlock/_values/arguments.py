@@ -57,7 +57,10 @@ class _Walk:
                 (self.canonical(key, depth + 1), self.canonical(item, depth + 1))
                 for key, item in list(dict.items(fields))
             ]
-            return _join(b"M", [part for pair in sorted(pairs) for part in pair])
+            contents = _join(b"M", [part for pair in sorted(pairs) for part in pair])
+            # Deposit(5) is not Withdraw(5). The module is left out, since a class may move.
+            name = type(value).__name__.encode()
+            return contents if kind == "dict" else _join(b"O", [name, contents])
         if kind == "enum":  # JSON turns a member into its value on the way to a job
             return self.canonical(value._value_, depth)
         return _scalar(kind, value)
@@ -93,7 +96,7 @@ def _scalar(kind: str, value: Any) -> bytes:
         case "bytes" | "bytearray":
             return b"".join([b"B", value])
         case "protobuf":
-            return b"P" + messages.serialize(value)
+            return _join(b"P", [value.DESCRIPTOR.full_name.encode(), messages.serialize(value)])
         case "date":
             return b"D%d" % date.toordinal(value)
         case "timedelta":

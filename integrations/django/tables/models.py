@@ -1,8 +1,10 @@
-"""Format 1 of the tables, for migrations. userlock itself reads and writes them in plain SQL."""
+"""userlock's tables as models, for migrations. userlock reads and writes them in plain SQL."""
 
 from typing import Any
 
 from django.db import models
+
+from userlock.adapter import BaseDatabase
 
 
 class DigestField(models.Field):
@@ -12,26 +14,17 @@ class DigestField(models.Field):
         return "char(64)"
 
 
-class Version(models.Model):
-    id = DigestField(primary_key=True)
-    version = models.BigIntegerField()
-    whole_version = models.BigIntegerField()
-    previous_version = models.BigIntegerField()
-    previous_whole_version = models.BigIntegerField()
-    written_at = models.BigIntegerField()
-
-    class Meta:
-        db_table = "userlock_versions"
-        default_permissions = ()
+_FIELDS = {"digest": DigestField, "number": models.BigIntegerField, "bytes": models.BinaryField}
 
 
-class Receipt(models.Model):
-    id = DigestField(primary_key=True)
-    run = models.BigIntegerField()
-    payload = DigestField()
-    answer = models.BinaryField(null=True)
-    expires_at = models.BigIntegerField()
+def _model(name: str, table: str) -> type:
+    fields = {
+        column: _FIELDS[kind](primary_key=column == "id", null=kind == "bytes")
+        for column, kind in BaseDatabase.tables[table]
+    }
+    options = type("Meta", (), {"db_table": table, "default_permissions": ()})
+    return type(name, (models.Model,), {**fields, "Meta": options, "__module__": __name__})
 
-    class Meta:
-        db_table = "userlock_receipts"
-        default_permissions = ()
+
+Version = _model("Version", "userlock_versions")
+Receipt = _model("Receipt", "userlock_receipts")

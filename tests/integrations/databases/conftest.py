@@ -134,13 +134,13 @@ def statements(monkeypatch):
     """The first word of each statement that userlock itself sends."""
     sent, execute, query_after, query = [], Driver._execute, Driver.query_after, Prepared.query
 
-    def noted(self, statement, values):
+    def noted(self, statement, *more):
         sent.append(statement.split()[0])
-        return execute(self, statement, values)
+        return execute(self, statement, *more)
 
-    def prepared_noted(self, statement, values):
+    def prepared_noted(self, statement, *more):
         sent.append(statement.split()[0])
-        return query(self, statement, values)
+        return query(self, statement, *more)
 
     def both_noted(self, *both):
         sent.extend(each.split()[0] for each in both)

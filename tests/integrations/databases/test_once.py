@@ -185,7 +185,7 @@ def test_a_marker_that_an_adapter_and_a_guard_both_read_makes_one_run(bank, db):
 
     lock = LockBehavior(bank.locks, user=lambda _: 1024)
     assert (lock(7, buy), lock(7, buy)) == (1, 1)
-    assert db.sql("SELECT count(*) FROM userlock_receipts") == [(1,)]
+    assert db.sql("SELECT count(DISTINCT run) FROM userlock_receipts") == [(1,)]
 
 
 @ONE
@@ -230,15 +230,15 @@ def test_keys_and_payloads_as_people_have_them(bank):
 
 
 @ONE
-def test_answers_are_json_unless_a_codec_is_given(bank, caplog):
+def test_an_answer_that_is_not_data_needs_a_codec(bank, caplog):
     def buy():
-        return bank.credit() or {Decimal(1)}
+        return bank.credit() or range(1)
 
-    assert keyed(bank.locks, buy)("a") == {1}
-    assert "not JSON serializable" in caplog.text
+    assert keyed(bank.locks, buy)("a") == range(1)
+    assert "is not kept" in caplog.text
     with pytest.raises(AnswerLost):
         keyed(bank.locks, buy)("a")
-    assert [keyed(bank.locks, buy, codec=pickle)("b") for _ in range(2)] == [{1}, {1}]
+    assert [keyed(bank.locks, buy, codec=pickle)("b") for _ in range(2)] == [range(1)] * 2
     with pytest.raises(AnswerLost):  # and it is never unpickled unasked
         keyed(bank.locks, buy)("b")
     assert bank.gold() == 2
@@ -253,7 +253,7 @@ def test_a_request_without_a_user_is_never_kept_or_replayed(bank, statements):
 @ONE
 def test_a_receipt_is_kept_for_as_long_as_it_says(bank, db):
     keyed(bank.locks, bank.credit, keep="600")("k")
-    ((left,),) = db.sql("SELECT expires_at - strftime('%s', 'now') FROM userlock_receipts")
+    ((left,),) = db.sql("SELECT DISTINCT expires_at - strftime('%s', 'now') FROM userlock_receipts")
     assert (590 < left <= 601, bank.prune()) == (True, 0)
 
 

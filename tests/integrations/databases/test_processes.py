@@ -52,8 +52,7 @@ def test_the_books_are_right_whatever_the_lock_does(start_tellers, framework, db
             outcomes = [resume(first), second.hear()]
         else:
             outcomes = [second.hear(), resume(first)]
-            is_fresh = point == "before the read" and not begins_at_once
-            assert (outcomes[0], outcomes[1] == "ok") == ("ok", is_fresh)
+            assert (outcomes[0], outcomes[1] == "ok") == ("ok", False)
         assert db.gold() == before + outcomes.count("ok") > before
 
     for forget in (own_server.client.flushall, own_server.restart):

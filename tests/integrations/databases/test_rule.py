@@ -35,7 +35,12 @@ def test_a_commit_after_a_rivals_is_refused_and_so_is_every_later_write(
         ):
             with pytest.raises(LockLost):
                 go_on()
-    assert [event.kind for event in events] == ["acquired", "lost", "released"]
+    assert [event.kind for event in events] == [
+        "acquired",
+        "lost",
+        *["commit_refused"] * 2,
+        "released",
+    ]
     assert [record.levelname for record in caplog.records] == ["ERROR"]
     with bank.locks.hold(1024):
         bank.credit()
@@ -181,6 +186,7 @@ def test_a_transaction_from_before_the_block_is_checked_against_its_snapshot(
     bank, rival, has_rival
 ):
     with refused_if(has_rival), bank.transaction() as t:
+        t.sql("INSERT INTO wallets VALUES (7, 0)")  # or the transaction would be restarted
         t.load(2048)
         if has_rival:
             rival(wallet=2048)

@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import create_engine, event, select, text, update
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from tests.support import PATIENCE, until_queued
+from tests.support import PATIENCE, until, until_queued
 from tests.support.actors import Task
 from tests.support.banks import Base, Wallet, new_engine
 from tests.support.doors import grpc_server
@@ -86,6 +86,8 @@ def test_a_two_phase_commit_is_checked(bank, rival):
 @pytest.mark.only("mysql-rr")
 def test_an_older_snapshot_on_a_second_connection_is_refused(bank, rival):
     with Session(bank.engine) as early:
+        early.add(Wallet(id=7))  # or its transaction would be restarted
+        early.flush()
         early.get(Wallet, 2048)
         rival()
         with bank.locks.hold(1024):
@@ -156,7 +158,7 @@ def test_a_waiter_has_no_connection_and_then_no_stale_object(bank):
     with bank.locks.hold_all(1024, 2048):
         request = Task(app.test_client().post, "/")
         until_queued(bank.locks)
-        assert bank.engine.pool.checkedout() == 0
+        until(lambda: bank.engine.pool.checkedout() == 0)
         bank.set_gold(100)
         bank.set_gold(100, 2048)
     assert (request.result().text, bank.gold(), bank.gold(2048)) == ("ok", 101, 101)
@@ -185,7 +187,7 @@ def test_an_adapter_loses_no_work_from_before_the_lock(bank, rival, work):
         with Turn() as turn:
             turn.take(bank.locks, Rule("request"), lambda: 1024)
             assert session.get_transaction() is before
-            assert mine.gold == (0 if work == "nested turn" else 100)
+            assert mine.gold == 100
             session.commit()
     assert bank.gold(2048) == (7 if work in ("changed", "flushed") else 0)
 

@@ -139,10 +139,10 @@ def test_a_task_keeps_delay_on_commit(locks):
 
 
 def test_assert_runs_in_turn_says_why_and_closes_its_connections(configure, client):
-    opened = []
+    opened = set()
 
     def note(connection, **_):
-        opened.append(connection)
+        opened.add(connection)
 
     configure(ok, WAIT=20)
     connection_created.connect(note)

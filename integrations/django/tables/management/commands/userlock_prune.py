@@ -5,8 +5,8 @@ from django.db import connections
 
 from userlock import LockUsageError
 
+from ....._hooks.django_connections import follow
 from ...._database import Database
-from ...._hooks import new_transaction
 from ...._settings import configuration
 
 
@@ -25,11 +25,10 @@ class Command(BaseCommand):
         if not (alias := options["database"] or (database and database.only_alias)):
             raise CommandError("USERLOCK's DATABASE is not one alias, so give --database")
         connection: Any = connections[alias]
-        connection.ensure_connection()
         connection.validate_no_atomic_block()  # it commits as it goes
         try:
-            with connection.wrap_database_errors:
-                count = new_transaction(connection).prune(connection.connection, Database.set_up)
+            with follow(connection).lend() as (transaction, raw):
+                count = transaction.prune(raw, Database.set_up)
         except LockUsageError as error:
             raise CommandError(str(error)) from error
         self.stdout.write(f"Deleted {count} rows from {alias!r}.")

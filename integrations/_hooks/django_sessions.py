@@ -1,0 +1,60 @@
+"""Follows the sessions that Django keeps on the server."""
+
+import weakref
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from django.contrib.sessions.backends.base import SessionBase
+from django.core.signals import request_finished, request_started
+
+from .server_sessions import ServerSession
+
+# Those of the request that is being served. None outside a request.
+_sessions: ContextVar["list[_Session] | None"] = ContextVar("userlock.sessions", default=None)
+
+
+class _Session(ServerSession):
+    def __init__(self, session: Any, data: Mapping[str, Any]) -> None:
+        super().__init__(data)
+        self._session = weakref.ref(session)
+
+    def data(self) -> dict[str, Any] | None:
+        return getattr(self._session(), "_session_cache", None)
+
+    def load(self) -> Mapping[str, Any] | None:
+        session = self._session()
+        return session.load() if session is not None and session.session_key else None
+
+    def save(self, must_create: bool = False) -> None:
+        session = self._session()
+        if must_create or session.session_key is None or self.prepare_to_save():  # type: ignore[union-attr]
+            type(session).save(session, must_create)  # type: ignore[union-attr]
+            self.note_saved()
+
+
+def _get_session(session: Any) -> Any:
+    is_loaded = "_session_cache" in vars(session)
+    data = session._get_session()
+    is_on_server = not type(session).__module__.endswith(".signed_cookies")
+    if not is_loaded and is_on_server and (sessions := _sessions.get()) is not None:
+        sessions.append(followed := _Session(session, data))
+        vars(session)["save"] = followed.save
+    return data
+
+
+def _on_request_started(**_: object) -> None:
+    _on_request_finished()  # in case the server has not closed the last response
+    _sessions.set([])
+
+
+def _on_request_finished(**_: object) -> None:
+    for each in _sessions.get() or ():
+        each.is_over = True
+        each.end()
+    _sessions.set(None)
+
+
+SessionBase._session = property(_get_session)  # type: ignore[attr-defined]
+request_started.connect(_on_request_started)
+request_finished.connect(_on_request_finished)
