@@ -5,15 +5,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
+ADAPTERS = ROOT / "docs" / "adapters.md"
 DATABASE = ROOT / "docs" / "database.md"
-FRAMEWORKS = ROOT / "docs" / "frameworks.md"
 GUIDE = ROOT / "docs" / "guide.md"
 ONCE = ROOT / "docs" / "once.md"
 OPERATIONS = ROOT / "docs" / "operations.md"
 TESTING = ROOT / "docs" / "testing.md"
 
 # The frameworks' tests run the examples of these pages.
-NEED_FRAMEWORKS = [DATABASE, FRAMEWORKS, GUIDE, ONCE, OPERATIONS]
+NEED_FRAMEWORKS = [ADAPTERS, DATABASE, GUIDE, ONCE, OPERATIONS]
 
 # A code block whose first line names a file is part of a recipe, for the reader to save.
 _FILE_NAME = re.compile(r"# ([\w/]+\.py)\n")

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support import PATIENCE
+from tests.support.manual import ROOT, files_in
 from tests.support.web import APPS, CREDITS
 
 
@@ -53,3 +54,30 @@ def gunicorn(python):
             return listener.getsockname()[1]
 
     return start
+
+
+@pytest.fixture
+def paste(server, tmp_path):
+    """Saves a page's files, or those whose paths start so. Django's settings are added to."""
+
+    def save(page, *starts):
+        for path, code in files_in(ROOT / "docs" / page, server.url).items():
+            if path.startswith(starts or ""):
+                with (tmp_path / path).open("a" if path.endswith("settings.py") else "w") as file:
+                    file.write(code)
+
+    return save
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Runs Python to its end beside those files, and gives all that it printed."""
+
+    def to_its_end(*arguments):
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=3 * PATIENCE)
+        output = (done.stdout + done.stderr).decode()
+        assert done.returncode == 0, output
+        return output
+
+    return to_its_end

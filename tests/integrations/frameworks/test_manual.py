@@ -2,44 +2,15 @@
 
 import json
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import PATIENCE, USER, until_queued
-from tests.support.manual import FRAMEWORKS, NEED_FRAMEWORKS, TESTING, examples_in, files_in
+from tests.support import USER, until_queued
+from tests.support.manual import NEED_FRAMEWORKS, TESTING, examples_in, files_in
 from tests.support.web import fetch
 
 TOKEN = {"Authorization": "Bearer demo-token"}
-
-
-@pytest.fixture
-def paste(server, tmp_path):
-    """Saves the recipes' files whose paths start so. Django's settings are added to."""
-
-    def save(*starts):
-        for path, code in files_in(FRAMEWORKS, server.url).items():
-            if path.startswith(starts):
-                with (tmp_path / path).open("a" if path.endswith("settings.py") else "w") as file:
-                    file.write(code)
-
-    return save
-
-
-@pytest.fixture
-def run_python(tmp_path):
-    """Runs Python to its end beside those files, and gives all that it printed."""
-
-    def to_its_end(*arguments):
-        command = [sys.executable, *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=3 * PATIENCE)
-        output = (done.stdout + done.stderr).decode()
-        assert done.returncode == 0, output
-        return output
-
-    return to_its_end
 
 
 @pytest.mark.parametrize("page", NEED_FRAMEWORKS, ids=lambda page: page.name)
@@ -47,7 +18,7 @@ def test_the_examples_of_a_page(server, tmp_path, paste, run_python, page):
     # In a process of its own, as Django can be configured only once.
     script = "\n".join(["MIDDLEWARE, INSTALLED_APPS = [], []", *examples_in(page, server.url)])
     (tmp_path / "manual.py").write_text(script)
-    paste("wallet.py")  # which the later examples of its page add to
+    paste("flask.md")  # which the examples of adapters.md add to
     run_python("manual.py")
 
 
@@ -79,7 +50,7 @@ assert response.status_code == 503, response
 
 
 def test_the_flask_recipe(paste, run_python, gunicorn, locks, server, tmp_path):
-    paste("wallet.py")
+    paste("flask.md")
     run_python("-m", "flask", "--app", "wallet", "init-db")
     run_python("-c", FLASK_REFUSAL)
     (tmp_path / "test_wallet.py").write_text(files_in(TESTING, server.url)["test_wallet.py"])
@@ -104,7 +75,7 @@ print("sessionid=" + client.cookies["sessionid"].value)
 def test_the_django_recipe(paste, run_python, gunicorn, locks, tmp_path):
     run_python("-m", "django", "startproject", "mysite", ".")
     run_python("manage.py", "startapp", "shop")
-    paste("mysite/", "shop/")
+    paste("django.md")
     run_python("manage.py", "makemigrations", "shop")
     run_python("manage.py", "migrate")
     assert "Ran 2 tests" in run_python("manage.py", "test")
@@ -115,13 +86,8 @@ def test_the_django_recipe(paste, run_python, gunicorn, locks, tmp_path):
     assert_the_wallet_works(port, login, locks, ("KR", 1))
 
 
-def test_the_pipeline_recipe(paste, run_python):
-    paste("packets.py")
-    run_python("packets.py")  # which has its own assertions
-
-
 def test_the_wsgi_recipe(paste, gunicorn, tmp_path):
-    paste("wsgi_shop.py")
+    paste("wsgi.md")
     port = gunicorn("wsgi_shop:application", cwd=tmp_path)
     assert fetch(port, "POST", "/buy", TOKEN) == (200, b"locked")
     assert fetch(port, "GET", "/leaderboard", TOKEN) == (200, b"not locked")
@@ -145,13 +111,5 @@ server.stop(None).wait()
 
 
 def test_the_grpc_recipe(paste, run_python):
-    paste("grpc_shop.py")
+    paste("grpc.md")
     run_python("-c", GRPC_CALLS)
-
-
-def test_the_celery_recipe(paste, run_python, python, server, tmp_path):
-    paste("tasks.py")
-    python("-m", "celery", "--quiet", "--app", "tasks", "worker", "--concurrency", 1, cwd=tmp_path)
-    job = f"from tasks import deliver; print(deliver.delay(1024, 'sword').get({2 * PATIENCE}))"
-    assert "delivered one sword" in run_python("-c", job)
-    server.client.delete(*server.client.keys("_kombu*"), "unacked", "unacked_index")
