@@ -1,8 +1,7 @@
 """Checked commits for peewee: `UserLock(url, database=Database(db))`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import peewee
@@ -79,18 +78,16 @@ class Database(BaseDatabase):
 
 
 class _Followed(Followed):
-    def discard(self) -> None:
-        # Inside atomic(), peewee refuses to close, and its rollback gives an error of its own.
-        db: Any = self.source
-        if not db.in_transaction() and getattr(db._state.conn, "_followed", None) is self:
-            db.close()
-
     def translate(self, error: BaseException) -> BaseException:
         try:
             vars(peewee)["__exception_wrapper__"].__exit__(type(error), error, error.__traceback__)
         except peewee.PeeweeException as translated:
             return translated
         return error
+
+
+def _was_closed(connection: object) -> bool:
+    return isinstance(connection, Connection) and connection._followed.is_closed
 
 
 def _hook(db: Any) -> None:
@@ -101,7 +98,8 @@ def _hook(db: Any) -> None:
             f"and got {type(db).__name__}"
         )
     if _ATTRIBUTE not in vars(db):
-        real_close = db._close
+        real_close, real_connection = db._close, db.connection
+        real_cursor, real_rollback = db.cursor, db.rollback
 
         def close(connection: Any, *args: Any, **kwargs: Any) -> None:
             if isinstance(connection, Connection):
@@ -109,16 +107,24 @@ def _hook(db: Any) -> None:
             else:
                 real_close(connection, *args, **kwargs)
 
-        def through_stand_in(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if db.is_closed() and db.autoconnect:
-                db.connect()
-            if not db.is_closed() and not isinstance(db._state.conn, Connection):
-                db._state.conn = Connection(_Followed(db, db._state.conn, real_close))
-            return method(*args, **kwargs)
-
         def connection() -> Any:
-            db.connect(reuse_if_open=True)
-            return through_stand_in(lambda: db._state.conn)
+            state = db._state
+            # userlock closes a connection that an interruption has left with an unread reply.
+            if _was_closed(state.conn) and not db.in_transaction():
+                db.close()
+                db.connect()
+            if not isinstance(real_connection(), Connection):
+                state.conn = Connection(_Followed(db, state.conn, real_close))
+            return state.conn
 
-        cursor = partial(through_stand_in, db.cursor)
-        vars(db).update({_ATTRIBUTE: True}, _close=close, cursor=cursor, connection=connection)
+        def cursor(*args: Any, **kwargs: Any) -> Any:
+            if db.autoconnect or not db.is_closed():
+                connection()
+            return real_cursor(*args, **kwargs)
+
+        def rollback() -> None:
+            if not _was_closed(db._state.conn):
+                real_rollback()
+
+        vars(db).update(_close=close, connection=connection, cursor=cursor, rollback=rollback)
+        vars(db)[_ATTRIBUTE] = True

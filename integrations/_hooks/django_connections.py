@@ -89,8 +89,9 @@ class Followed(BaseConnection):
 
     @contextmanager
     def lend(self) -> Iterator[Any]:
-        self._connection.validate_no_broken_transaction()
         self._connection.close_if_health_check_failed()
+        self._connection.ensure_connection()
+        self._connection.validate_no_broken_transaction()
         with super().lend() as lent:
             yield lent
 
@@ -252,8 +253,10 @@ def _followed_cursor(wrapper_class: Any, cursor_class: type) -> type:
             yield copying
 
     def close(wrapper: Any) -> None:
-        follow(wrapper.db).open_cursors.discard(wrapper)
-        real(wrapper, "close")()
+        (followed := follow(wrapper.db)).open_cursors.discard(wrapper)
+        # If userlock has had to close the connection, this error would hide the cause of that.
+        with suppress(*[wrapper.db.Database.Error] if followed.is_idle() else []):
+            real(wrapper, "close")()
 
     methods = {n: sending(n) for n in ("callproc", "executescript", "copy_from", "copy_expert")}
     methods |= {"copy": copy}

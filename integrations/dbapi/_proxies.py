@@ -1,7 +1,7 @@
 """Stand-ins for a driver's connection and cursor, which catch every way to write or to commit."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 from weakref import WeakSet
@@ -52,7 +52,8 @@ class Followed(BaseConnection):
         return not (self.is_pinned or self.streams or getattr(self.raw, "unread_result", False))
 
     def discard(self) -> None:
-        self.close()
+        with suppress(Exception):  # it is closed already, and may say so
+            self.close()
 
     def ending(self, send: Callable[[], Any], *, commits: bool) -> Any:
         if commits:

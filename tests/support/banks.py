@@ -1,9 +1,10 @@
-"""One small bank in SQLAlchemy and in Django, behind the same few methods.
+"""One small bank on each SQL library, behind the same few methods.
 
 So each scenario is written once. A bank's handlers know nothing of checked commits.
 """
 
 from contextlib import contextmanager
+from functools import partial
 
 import sqlalchemy
 from sqlalchemy import BigInteger, create_engine, make_url, text
@@ -11,6 +12,9 @@ from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 
 from userlock import UserLock
 from userlock.integrations.sqlalchemy import Database
+
+from .bank import Bank
+from .plain_banks import DRIVERS, DbApiBank, PeeweeBank
 
 
 class Base(DeclarativeBase):
@@ -30,29 +34,6 @@ def new_engine(url, isolation=None, **options):
     if isolation:
         options["isolation_level"] = isolation
     return create_engine(url, connect_args=arguments, **options)
-
-
-class Bank:
-    def __enter__(self):
-        return self
-
-    def gold(self, number=1024):
-        with self.transaction() as t:
-            return t.load(number).gold
-
-    def set_gold(self, gold, number=1024):
-        with self.transaction() as t:
-            t.sql(f"UPDATE wallets SET gold = {gold} WHERE id = {number}")
-
-    def credit(self, number=1024, reached=lambda point: None):
-        """A read-modify-write in one transaction."""
-        with self.transaction() as t:
-            reached("before the read")
-            wallet = t.load(number)
-            reached("before the write")
-            wallet.gold += 1
-            t.save(wallet)
-            reached("before the commit")
 
 
 class SqlAlchemyBank(Bank):
@@ -119,6 +100,8 @@ def django_database(url, isolation):
 class DjangoBank(Bank):
     """It points the default alias at its database, so a process has one at a time."""
 
+    begins_at_once = True
+
     def __init__(self, url, isolation, lock_url, *, django={}, **settings):  # noqa: B006
         from . import django_bank
 
@@ -148,8 +131,14 @@ class DjangoBank(Bank):
     def prune(self):
         return self._django.prune()
 
+    def end_request(self):
+        connection = self._django.db.connection
+        if connection.connection is not None and not connection.get_autocommit():
+            connection.close()  # as close_old_connections does with a persistent one
+
     def leave_thread(self):
         self._django.db.connections.close_all()
 
 
-BANKS = {"sqlalchemy": SqlAlchemyBank, "django": DjangoBank}
+BANKS = {"sqlalchemy": SqlAlchemyBank, "django": DjangoBank, "peewee": PeeweeBank}
+BANKS |= {driver: partial(DbApiBank, driver) for driver in DRIVERS}

@@ -2,6 +2,7 @@
 
 import io
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import django
 import pymysql
@@ -11,7 +12,8 @@ from django.core.management import call_command
 from django.db import models, transaction
 from django.test import override_settings
 
-pymysql.install_as_MySQLdb()
+if not find_spec("MySQLdb"):
+    pymysql.install_as_MySQLdb()
 settings.configure(
     ALLOWED_HOSTS=["*"],
     SECRET_KEY="for tests",

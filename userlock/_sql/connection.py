@@ -92,6 +92,7 @@ class BaseConnection(UnitOfWork, ABC):
         """In place of `execute`, for a library whose statements can't be put in a transaction."""
         if self._before(parse(text, self.transaction._dialect), text):
             self._call(self.transaction.before_autocommit)
+        self.transaction._after_statement()
 
     def execute(
         self,
@@ -115,7 +116,7 @@ class BaseConnection(UnitOfWork, ABC):
             result = self._send_alone(statement, send, fetch)
         else:
             result = send()
-        if self.transaction._last.kind in (Kind.COMMIT, Kind.ROLLBACK):
+        if self.transaction._after_statement():
             self._finish()
         return result
 
@@ -125,8 +126,13 @@ class BaseConnection(UnitOfWork, ABC):
         if not self._before(parse(text, self.transaction._dialect), text):
             yield
             return
-        with self._own_transaction():
+        try:
+            self._begin_alone()
             yield
+            self._commit_alone()
+        except BaseException:
+            self.roll_back()
+            raise
 
     def before_commit(self) -> None:
         """Check the open transaction. Whatever this raises, the transaction is rolled back."""
@@ -231,33 +237,29 @@ class BaseConnection(UnitOfWork, ABC):
     ) -> T:
         if statement.kind is not Kind.SCRIPT:
             try:
-                with self._own_transaction():
-                    result = send()
-                    fetch()
-                    return result
-            except Exception as error:
+                self._begin_alone()
+                result = send()
+                fetch()
+                self._commit_alone()
+                return result
+            except BaseException as error:
+                self.roll_back()
                 if statement.kind is not Kind.PROCEDURE or not is_commit_inside_transaction(error):
                     raise
             self._before(statement, "")  # the rollback has made the transaction forget it
         self._call(self.transaction.before_autocommit)
         return send()
 
-    @contextmanager
-    def _own_transaction(self) -> Iterator[None]:
+    def _begin_alone(self) -> None:
+        self._call(self.transaction._begin)
+        if self.transaction._last.kind is Kind.PROCEDURE and self.transaction._dialect is MYSQL:
+            self._call(self.transaction._check)  # now, since the procedure may commit
+
+    def _commit_alone(self) -> None:
         transaction = self.transaction
-        # A procedure of MySQL's may commit, so it is checked before it runs.
-        is_ahead = transaction._last.kind is Kind.PROCEDURE and transaction._dialect is MYSQL
-        try:
-            self._call(transaction._begin)
-            if is_ahead:
-                self._call(transaction._check)
-            yield
-            if not is_ahead:
-                self._call(transaction._check)
-            self._call(lambda connection: transaction._driver(connection).commit())
-        except BaseException:
-            self.roll_back()
-            raise
+        if transaction._needs_check():
+            self._call(transaction._check)
+        self._call(lambda connection: transaction._driver(connection).commit())
         transaction._start_afresh()
 
     def _finish(self) -> None:

@@ -102,7 +102,7 @@ class Driver:
         if self.dialect is MYSQL and self.is_in_transaction() is None and not self._is_idle():
             return query(statement, values)  # a commit would take somebody's work along
         try:
-            if self.dialect is POSTGRESQL:
+            if self._reads_in_autocommit():
                 connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
             rows = query(statement, values)
             self._end_read()
@@ -193,8 +193,12 @@ class Driver:
             return False
         return True
 
+    def _reads_in_autocommit(self) -> bool:
+        # pg8000 sends a statement in parts, which PgBouncer keeps together only in a transaction.
+        return self._name in ("psycopg", "psycopg2")
+
     def _end_read(self) -> None:
-        if self.dialect is POSTGRESQL:
+        if self._reads_in_autocommit():
             self.connection.autocommit = False
         else:
             self._talk(self.connection.commit)

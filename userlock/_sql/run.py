@@ -168,10 +168,8 @@ class Run:
 
         details = key.details if key.details() else None
         new = [Receipt(receipt_id, key.payload, key.once._keep, r, details) for r in by_database]
-        self._receipts.attach(self, new)
-        if key.once._claim_first and not earlier and not self._receipts.claim():
-            self._detach()
-        return not self._is_over
+        self._receipts.prepare(new)
+        return not key.once._claim_first or bool(earlier) or self._receipts.claim()
 
     def _refuse_other_request(self, earlier: list[Found]) -> None:
         for row, details in earlier[:1]:
@@ -232,13 +230,10 @@ def start_run(
     codec = transport.codec if transport else once._codec
     # A run that loses its claim looks again, and then finds the winner's receipt.
     for _ in range(2):
-        run = Run(database, leases, key, codec)
-        try:
-            if run._decide():
-                return run
-        except BaseException:
-            run._detach()
-            raise
+        if (run := Run(database, leases, key, codec))._decide():
+            if transport is not None:  # else call_once does so, where it can undo it
+                run._receipts.attach(run)
+            return run
     raise run._error(AnswerLost, "another request has claimed this key")
 
 
@@ -249,17 +244,19 @@ def call_once(run: Run | None, call: Callable[[], Any], recovering: Callable[[An
     if run.is_replay:
         return run.answer
     try:
+        # A run that stayed attached would pass a repeat in the same hold off as part of itself.
+        run._receipts.attach(run)
         result = call() if run.recover is None else recovering(run.recover)
+        if isinstance(result, GeneratorType):
+            run.keep_nothing("it is a stream")
+            return _ending(run, result)
+        if isinstance(result, CoroutineType | AsyncGeneratorType):  # which the caller refuses
+            run.end()
+        else:
+            run.keep(result)
     except BaseException:
         run.end()
         raise
-    if isinstance(result, GeneratorType):
-        run.keep_nothing("it is a stream")
-        return _ending(run, result)
-    if isinstance(result, CoroutineType | AsyncGeneratorType):  # which the caller refuses
-        run.end()
-    else:
-        run.keep(result)
     return result
 
 

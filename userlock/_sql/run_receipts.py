@@ -47,9 +47,11 @@ class RunReceipts:
         """The rows of these receipts, in each database."""
         return [look_up(self._database, each.location, ids) for each in self.holds]
 
-    def attach(self, run: object, new: Sequence[Receipt]) -> None:
-        """From now on, each write of the run's holds carries the receipt."""
+    def prepare(self, new: Sequence[Receipt]) -> None:
         self._receipts = dict(zip(self.holds, new, strict=True))
+
+    def attach(self, run: object) -> None:
+        """From now on, each write of the run's holds carries the receipt."""
         for hold, receipt in self._receipts.items():
             hold.receipts[receipt] = run
 
@@ -163,6 +165,8 @@ def _writes(connection: BaseConnection) -> bool:
     transaction = connection.transaction
     if transaction._expects_write or not transaction._work.may_have_written:
         return transaction._expects_write
+    if transaction._work.is_read_only:
+        return False
     with connection.lend() as (_, raw):
         return transaction._is_open(raw) and transaction._work.settle(transaction._driver(raw))
 

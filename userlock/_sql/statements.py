@@ -38,6 +38,12 @@ class Statement(NamedTuple):
     words: tuple[str, ...] = ()  # in capitals; only of a statement that controls the transaction
 
     @property
+    def makes_read_only(self) -> bool:
+        """Whether it does so for this transaction, and not for the later ones."""
+        is_for_later = not {"SESSION", "GLOBAL", "PERSIST"}.isdisjoint(self.words)
+        return "READ" in self.words and "ONLY" in self.words and not is_for_later
+
+    @property
     def may_write(self) -> bool:
         return self.kind >= Kind.WRITE or bool(self.functions)
 

@@ -103,6 +103,7 @@ class Transaction:
         statement that may commit, such as COMMIT, raises what `before_commit` does.
         """
         is_autocommit = self._before(connection, parse(statement, self._dialect), statement)
+        self._after_statement()
         return is_autocommit and self._needs_check()
 
     def before_commit(self, connection: Any) -> None:
@@ -168,13 +169,13 @@ class Transaction:
         if self._dialect is SQLITE and kind is Kind.SETTING:
             kind = self._kind_on_sqlite(connection, statement)
         commits_first = self._dialect is MYSQL and kind in (Kind.SCHEMA, Kind.BEGIN)
-        if kind is Kind.COMMIT or commits_first:
+        # PostgreSQL lets a transaction turn read-only after its writes, too late for a check.
+        if kind is Kind.COMMIT or commits_first or (statement.words and statement.makes_read_only):
             self.before_commit(connection)
         driver.has_set_autocommit |= "AUTOCOMMIT" in statement.words
         if kind in (Kind.COMMIT, Kind.ROLLBACK):
             self._send_owed_begin(connection)
-            # The library's own transaction may go on, and a late flush must still be checked.
-            self._work, self._last = Work(), statement._replace(kind=kind)
+            self._last = statement._replace(kind=kind)
             return False
 
         is_autocommit = kind is not Kind.SETTING and self._is_autocommit(connection)
@@ -193,6 +194,13 @@ class Transaction:
             self._before_write(connection, kind, text)
         self._work.is_alone = is_autocommit and kind is not Kind.BEGIN
         return self._work.is_alone
+
+    def _after_statement(self) -> bool:
+        """Returns whether the statement has ended the driver's transaction."""
+        if has_ended := self._last.kind in (Kind.COMMIT, Kind.ROLLBACK):
+            # The library's own transaction may go on, and a late flush must still be checked.
+            self._work, self._last = Work(), Statement(Kind.SETTING)
+        return has_ended
 
     def _before_write(self, connection: Any, kind: Kind, text: str) -> None:
         if self._dialect is SQLITE and text[:6].upper() not in ("INSERT", "UPDATE", "DELETE"):

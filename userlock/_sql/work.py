@@ -48,8 +48,7 @@ class Work:
             self.functions.add(ANY_FUNCTION)
         elif kind >= Kind.WRITE:
             self.has_written = True
-        if "READ" in statement.words and "ONLY" in statement.words:
-            self.is_read_only = True
+        self.is_read_only |= statement.makes_read_only and not self.has_written
 
     def settle(self, driver: Driver) -> bool:
         """Whether it has written. The database is asked if the statements leave that in doubt."""

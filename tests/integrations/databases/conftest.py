@@ -1,14 +1,16 @@
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import NamedTuple
 from uuid import uuid4
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import inspect, text
 
 from tests.support.actors import Task
 from tests.support.banks import BANKS, Base, new_engine
 from tests.support.databases import MySql, Postgres
 from tests.support.manual import ROOT
+from tests.support.plain_banks import DRIVERS
 from userlock import UserLock
 from userlock._sql.driver import Driver
 from userlock._sql.prepared import Prepared
@@ -23,12 +25,16 @@ SET_UPS = {
     "sqlite": ("sqlite", None),
 }
 
+USUAL = ["postgresql", "mysql-rr", "sqlite"]
+# mysqlclient has to be compiled, so not every environment has it.
+IS_HERE = {driver: bool(find_spec(driver.partition(".")[0])) for driver in DRIVERS}
+
 
 class Db(NamedTuple):
     name: str
     url: str
     isolation: str | None
-    admin: object  # an engine that no lock knows
+    admin: object  # an engine that only a rival's lock knows
 
     def gold(self):
         return self.sql("SELECT gold FROM wallets WHERE id = 1024")[0][0]
@@ -39,13 +45,28 @@ class Db(NamedTuple):
             return [tuple(row) for row in result] if result.returns_rows else None
 
 
+def set_ups_of(framework):
+    """The rule does not depend on the library, so the later ones meet one isolation level each."""
+    if framework in ("sqlalchemy", "django"):
+        return [*SET_UPS]
+    if framework == "peewee":
+        return USUAL
+    return [each for each in USUAL if each.startswith(DRIVERS[framework]) and IS_HERE[framework]]
+
+
 def pytest_generate_tests(metafunc):
-    """`@pytest.mark.only(...)` narrows a test to some set-ups or one framework."""
+    """`@pytest.mark.only(...)` narrows a test to some set-ups or libraries."""
     only = {name for mark in metafunc.definition.iter_markers("only") for name in mark.args}
     given = {name for m in metafunc.definition.iter_markers("parametrize") for name in m.args[0]}
-    for fixture, names in (("set_up", SET_UPS), ("framework", BANKS)):
-        if fixture in metafunc.fixturenames and fixture not in given:
-            metafunc.parametrize(fixture, [name for name in names if name in only] or names)
+    wanted = [each for each in ("set_up", "framework") if each in {*metafunc.fixturenames} - given]
+    only |= {*DRIVERS} if "dbapi" in only else set()
+    set_ups = [name for name in SET_UPS if name in only] or SET_UPS
+    frameworks = [name for name in BANKS if name in only] or BANKS
+    if len(wanted) == 2:
+        pairs = [(s, f) for f in frameworks for s in set_ups if s in set_ups_of(f)]
+        metafunc.parametrize(wanted, pairs)
+    elif wanted:
+        metafunc.parametrize(wanted[0], set_ups if wanted == ["set_up"] else frameworks)
 
 
 @pytest.fixture(scope="session")
@@ -60,22 +81,38 @@ def mysql():
         yield server
 
 
+@pytest.fixture(scope="session")
+def admins():
+    """An engine for each server. Connecting anew would take most of a test's time."""
+    yield (engines := {})
+    for engine in engines.values():
+        engine.dispose()
+
+
 @pytest.fixture
-def db(request, set_up, tmp_path):
+def db(request, set_up, tmp_path, admins):
     """Empty tables, and two wallets without gold."""
     kind, isolation = SET_UPS[set_up]
-    url = f"sqlite:///{tmp_path}/bank.db" if kind == "sqlite" else request.getfixturevalue(kind).url
-    db = Db(set_up, url, isolation, new_engine(url))
     if kind == "sqlite":
+        url = f"sqlite:///{tmp_path}/bank.db"
+        db = Db(set_up, url, isolation, new_engine(url))
         db.sql("PRAGMA journal_mode = WAL")
-    for metadata in (Base.metadata, Database.metadata):
-        metadata.create_all(db.admin)
-        for table in metadata.tables:
-            db.sql(f"DELETE FROM {table}")
-    db.sql("INSERT INTO wallets VALUES (1024, 0), (2048, 0)")
+    else:
+        url = request.getfixturevalue(kind).url
+        admins[url] = admins.get(url) or new_engine(url, pool_pre_ping=True)
+        db = Db(set_up, url, isolation, admins[url])
+    with db.admin.begin() as connection:
+        there = inspect(connection).get_table_names()
+        for table in [*Base.metadata.sorted_tables, *Database.metadata.sorted_tables]:
+            if table.name in there:
+                connection.execute(table.delete())
+            else:
+                table.create(connection)
+        connection.execute(text("INSERT INTO wallets VALUES (1024, 0), (2048, 0)"))
     yield db
     db.sql("DROP TABLE IF EXISTS scratch")
-    db.admin.dispose()
+    if kind == "sqlite":
+        db.admin.dispose()
 
 
 @pytest.fixture
@@ -116,7 +153,7 @@ def bank(open_bank, events):
 @pytest.fixture
 def rival(db):
     """Commits for a user from another thread, past a lock that keeps nobody out."""
-    engine = new_engine(db.url)
+    engine = db.admin
     with UserLock(f"memory://{uuid4()}", region="KR", database=Database(engine)) as locks:
 
         def commit(user, wallet, options):
@@ -126,7 +163,6 @@ def rival(db):
                 )
 
         yield lambda user=1024, wallet=1024, **options: Task(commit, user, wallet, options).result()
-    engine.dispose()
 
 
 @pytest.fixture
@@ -135,7 +171,7 @@ def statements(monkeypatch):
     sent, execute, query_after, query = [], Driver._execute, Driver.query_after, Prepared.query
 
     def noted(self, statement, *more):
-        sent.append(statement.split()[0])
+        sent.extend(each.split()[0] for each in statement.split(";"))
         return execute(self, statement, *more)
 
     def prepared_noted(self, statement, *more):
@@ -143,8 +179,9 @@ def statements(monkeypatch):
         return query(self, statement, *more)
 
     def both_noted(self, *both):
-        sent.extend(each.split()[0] for each in both)
-        return query_after(self, *both)
+        before, rows = len(sent), query_after(self, *both)
+        sent[before:] = [each.split()[0] for each in both]
+        return rows
 
     monkeypatch.setattr(Driver, "_execute", noted)
     monkeypatch.setattr(Driver, "query_after", both_noted)

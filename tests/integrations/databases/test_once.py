@@ -143,6 +143,7 @@ def test_a_receipt_whose_commit_failed_goes_with_the_next_write(bank, monkeypatc
     assert bank.gold() == 1
 
 
+@pytest.mark.only("sqlalchemy", "django", "psycopg", "psycopg2", "sqlite3")
 def test_the_cost_in_statements(bank, statements):
     buy, counts = keyed(bank.locks, lambda: [bank.credit(), bank.credit()]), []
     plain = bank.locks.guard(lambda _: [bank.credit(), bank.credit()], user=lambda _: 1024)

@@ -4,6 +4,8 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from tests.support import KEY, until
 from tests.support.fleets import SentinelFleet, cut_replication, mend_replication
 
@@ -28,6 +30,7 @@ def resume(teller):
     return teller.hear()
 
 
+@pytest.mark.only("sqlalchemy", "django", "peewee", "pymysql")
 def test_the_books_are_right_whatever_the_lock_does(start_tellers, framework, db, own_server):
     first, second = tellers = start_tellers(framework, framework)
     url = own_server.url
@@ -38,7 +41,7 @@ def test_the_books_are_right_whatever_the_lock_does(start_tellers, framework, db
     assert db.gold() == 60 + outcomes["ok"] > 60
 
     # On SQLite, Django's atomic() sends BEGIN at once, and SQLAlchemy only before the first write.
-    begins_at_once = (db.name, framework) == ("sqlite", "django")
+    begins_at_once = db.name == "sqlite" and framework != "sqlalchemy"
     for point in POINTS:
         before = db.gold()
         stop(first, url, point, lease=0.2)

@@ -1,4 +1,4 @@
-"""Which commits are refused, on every database and in both frameworks."""
+"""Which commits are refused, on every database and library."""
 
 import time
 from contextlib import nullcontext
@@ -48,11 +48,11 @@ def test_a_commit_after_a_rivals_is_refused_and_so_is_every_later_write(
 
 
 @pytest.mark.parametrize("is_new_user", [True, False])
-def test_a_rival_inside_the_transaction_is_noticed(bank, rival, db, framework, is_new_user):
+def test_a_rival_inside_the_transaction_is_noticed(bank, rival, db, is_new_user):
     if not is_new_user:
         rival(wallet=2048)
     # There, the database itself refuses a write from an older snapshot, and that error stays its.
-    is_own = (db.name, framework) == ("sqlite", "django")
+    is_own = db.name == "sqlite" and bank.begins_at_once
     with bank.locks.hold(1024), pytest.raises(bank.errors.OperationalError if is_own else LockLost):
         bank.credit(reached=lambda point: point == "before the write" and rival(wallet=2048))
     assert bank.gold() == 0
@@ -238,8 +238,11 @@ def test_unchecked_records_a_refund_after_a_refusal(bank, rival, statements):
         with bank.locks.unchecked():
             bank.credit(2048)
         assert statements == []
-        with pytest.raises(LockLost), bank.transaction() as t, bank.locks.unchecked():
-            t.sql("UPDATE wallets SET gold = 7 WHERE id = 2048")  # it began outside
+        with pytest.raises(LockLost), bank.transaction() as t:
+            if hasattr(bank, "driver"):  # which begins a transaction with its first statement
+                t.sql("SELECT 1")
+            with bank.locks.unchecked():
+                t.sql("UPDATE wallets SET gold = 7 WHERE id = 2048")  # it began outside
     assert bank.gold(2048) == 1
 
 
@@ -256,6 +259,7 @@ def test_what_is_not_checked(bank, statements):
     assert (bank.gold(), statements) == (3, [])
 
 
+@pytest.mark.only("sqlalchemy", "django", "psycopg", "psycopg2", "sqlite3")
 def test_the_cost_in_statements(bank, statements, db):
     with bank.locks.hold_all(*range(5), resources={"mail", "bag", "quests"}):
         bank.gold()

@@ -39,7 +39,7 @@ def test_a_handlers_own_for_update_still_sells_one_seat(bank, db):
     assert db.sql("SELECT count(*) FROM scratch") == [(1,)]
 
 
-@pytest.mark.only("postgresql", "mysql-rr")
+@pytest.mark.only("postgresql", "mysql-rr", "sqlalchemy", "django", "dbapi")
 def test_a_handler_can_still_set_its_transaction(bank, db):
     with bank.locks.hold(1024), bank.transaction() as t:
         t.sql("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")
@@ -100,7 +100,7 @@ def test_a_commit_that_fails_after_its_check_is_not_the_blocks_own(
             patch.setattr(
                 versions.Versions,
                 "note_commit",
-                lambda *about: note_commit(*about) or drivers[0].connection.rollback(),
+                lambda *about: note_commit(*about) or drivers[0].roll_back(),
             )
             bank.credit()
         assert bank.gold() == 1
