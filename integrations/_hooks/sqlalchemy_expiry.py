@@ -71,16 +71,24 @@ def forget_old_values(state: InstanceState[Any], keys: Iterable[str] | None) -> 
             del state.dict[_OLD_VALUES]
 
 
-def restore(_: Session, state: InstanceState[Any]) -> None:
+def restore(_: Session | None, state: InstanceState[Any]) -> None:
     """The object can no longer be read again, as it is detached or its row is deleted."""
     if (old := state.dict.pop(_OLD_VALUES, None)) is not None:
         for key in old.keys() - state.dict.keys():
             set_committed_value(state.obj(), key, old[key])
 
 
+def _is_copy(state: InstanceState[Any]) -> bool:
+    """An object that was pickled or deep-copied has left its session without any event."""
+    return state.session is None and _OLD_VALUES in state.dict
+
+
 def _load_columns(state: InstanceState[Any], passive: PassiveFlag) -> Any:
     if not passive & PassiveFlag.SQL_OK:
         return LoaderCallableStatus.PASSIVE_NO_RESULT
+    if _is_copy(state):
+        restore(None, state)
+        return LoaderCallableStatus.ATTR_WAS_SET
     keys = {key for key, each in state.callables.items() if each is _load_columns}
     keys -= {*state.dict, *state.committed_state}
     state.manager.expired_attribute_loader(state, keys, passive | PassiveFlag.NO_AUTOFLUSH)
@@ -94,6 +102,9 @@ class _LoadRelationship(NamedTuple):
     on_load: Callable[[Any], None]
 
     def __call__(self, state: Any, passive: PassiveFlag) -> Any:
+        if self.was_loaded and _is_copy(state):
+            restore(None, state)
+            return LoaderCallableStatus.ATTR_WAS_SET
         self.on_load(state)
         if not self.was_loaded:
             return (self.earlier or state.manager[self.key].impl.callable_)(state, passive)

@@ -45,8 +45,8 @@ def read(driver: Driver, receipt_ids: Sequence[str], *, apart: bool) -> dict[str
     )
     rows = (driver.query_apart if apart else driver.query)(statement, ids)
     return {
-        text_of(each): Row(run, text_of(payload), _bytes_of(answer), expires_at, bool(is_expired))
-        for each, run, payload, answer, expires_at, is_expired in rows
+        text_of(each): Row(int(run), text_of(payload), _bytes_of(answer), int(end), bool(int(over)))
+        for each, run, payload, answer, end, over in rows
     }
 
 
@@ -164,4 +164,4 @@ class Receipt:
         marks = ", ".join("?" * len(self._replaces))
         statement = f"SELECT id, run FROM userlock_receipts WHERE id IN ({marks})"
         statement += " FOR UPDATE" * (driver.dialect is MYSQL)  # or it would read its snapshot
-        return {text_of(each): run for each, run in driver.query(statement, [*self._replaces])}
+        return {text_of(each): int(run) for each, run in driver.query(statement, [*self._replaces])}

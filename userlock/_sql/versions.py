@@ -246,7 +246,8 @@ _HAS_DEFERRABLE = "EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgdeferrable)
 
 
 def _by_id(rows: Iterable[Sequence[Any]]) -> Rows:
-    return {text_of(row[0]): Row(*row[1:]) for row in rows}
+    # A driver can be set to give numbers as text.
+    return {text_of(row[0]): Row(*map(int, row[1:])) for row in rows}
 
 
 @lru_cache(maxsize=64)

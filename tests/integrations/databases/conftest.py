@@ -150,6 +150,15 @@ def bank(open_bank, events):
     return open_bank(on_event=events.append)
 
 
+@pytest.fixture(params=["the lock alone", "checked"])
+def locks(request, bank, events):
+    if request.param == "checked":
+        yield bank.locks
+    else:
+        with UserLock("memory://alone", region="KR", on_event=events.append) as locks:
+            yield locks
+
+
 @pytest.fixture
 def rival(db):
     """Commits for a user from another thread, past a lock that keeps nobody out."""

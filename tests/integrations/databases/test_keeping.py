@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import PATIENCE, is_free, until, until_queued
 from tests.support.actors import Holder, Task, visit
-from userlock import LockLost, LockTimeout, UserLock
+from userlock import LockLost, LockTimeout
 from userlock.adapter import Rule, Turn
 from userlock.testing import lose
 
@@ -17,15 +17,6 @@ EACH = pytest.mark.only(
 )
 ONE = pytest.mark.only("postgresql", "sqlalchemy", "django")
 ADD_ONE = "UPDATE wallets SET gold = gold + 1 WHERE id = 1024"
-
-
-@pytest.fixture(params=["the lock alone", "checked"])
-def locks(request, bank, events):
-    if request.param == "checked":
-        yield bank.locks
-    else:
-        with UserLock("memory://alone", region="KR", on_event=events.append) as locks:
-            yield locks
 
 
 def is_held(locks, user=1024):
