@@ -1,26 +1,34 @@
-"""Runs every contender on every workload, interleaved, and prints medians and ratios."""
+"""Prints the tables of docs/performance.md, and saves each under .bench/ as soon as it is whole."""
 
 import argparse
+import os
 import statistics
+import sys
 import tempfile
+import time
+import traceback
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 from tests.support.fleets import Fleet
-from tests.support.history import unpack
+from tests.support.history import code_version, unpack
+from tests.support.manual import ROOT
 
 from .chart import draw, rounded
 from .contenders import CONTENDERS
-from .database import checked_commits, once
-from .growth import STUDIES
+from .database import beside_0_2, checked_commits, once, whole_requests
+from .growth import growth, set_ups
 from .latency import double_tap_at_latency, holds_at_latency
 from .overload import many_holders, many_waiters
 from .workloads import CHECKOUTS, WORKLOADS, interleaved
 
+OUTPUT = ROOT / ".bench"
 
-def compare(server, workloads, contenders, rounds):
+
+def peers(server, contenders, rounds, chart):
     samples = defaultdict(lambda: defaultdict(list))
-    for workload in workloads:
+    for workload in WORKLOADS:
 
         def measure(contender, workload=workload):
             server.client.flushall()
@@ -29,42 +37,69 @@ def compare(server, workloads, contenders, rounds):
         for contender, results in interleaved(contenders, rounds, measure).items():
             for figure, value in [each for result in results for each in result.items()]:
                 samples[figure][contender].append(value)
-    return samples
+
+    medians = {f: {c: statistics.median(v) for c, v in by.items()} for f, by in samples.items()}
+    yield f"| | {' | '.join(contenders)} |\n{'|---' * (len(contenders) + 1)}|"
+    for figure, by_contender in medians.items():
+        ours, spread = by_contender["userlock"], samples[figure]["userlock"]
+        cells = [f"**{rounded(ours)}** ({rounded(min(spread))} to {rounded(max(spread))})"]
+        others = [by_contender[peer] for peer in contenders[1:]]
+        cells += [f"{rounded(peer)} ({float(f'{ours / peer:.2g}'):g}\u00d7)" for peer in others]
+        yield f"| {figure} | {' | '.join(cells)} |"
+    if chart:
+        draw(medians, chart)
+
+
+PARTS = {
+    part.__name__: part
+    for part in [
+        *(whole_requests, beside_0_2, checked_commits, once, peers, set_ups, growth),
+        *(holds_at_latency, double_tap_at_latency, many_waiters, many_holders),
+    ]
+}
+
+
+def arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=PARTS, default=PARTS)
+    add("--resume", action="store_true", help="print the tables that this code has saved already")
+    add = parser.add_argument_group("for the part `peers`").add_argument
+    add("--peers", nargs="*", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])
+    add("--against", nargs="+", default=[], metavar="COMMIT", help="as more peers")
+    add("--rounds", type=int, default=3)
+    add("--chart", type=Path, help="where to save an SVG chart")
+    return parser.parse_args()
 
 
 def main():
-    studies = [holds_at_latency, double_tap_at_latency, many_holders, many_waiters, *STUDIES]
-    parts = {part.__name__: part for part in [*WORKLOADS, *studies, checked_commits, once]}
-    parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--peers", nargs="*", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])
-    parser.add_argument("--against", nargs="+", default=[], metavar="COMMIT", help="as more peers")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, help="where to save an SVG chart")
-    given = parser.parse_args()
-    chosen = [parts[name] for name in given.only]
+    given, failed = arguments(), []
     contenders = ["userlock", *given.against, *given.peers]
+    parts = PARTS | {
+        "peers": partial(peers, contenders=contenders, rounds=given.rounds, chart=given.chart)
+    }
+    saved = OUTPUT / code_version("tests/bench")
+    saved.mkdir(parents=True, exist_ok=True)
+    # Without cached bytecode, each of some hundred processes would take seconds to start.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), 1) as fleet:
         (server,) = fleet.servers
         for number, commit in enumerate(given.against):
             CHECKOUTS[commit] = unpack(commit, Path(folder) / f"checkout-{number}")
-        samples = compare(server, [w for w in chosen if w in WORKLOADS], contenders, given.rounds)
-        medians = {f: {c: statistics.median(v) for c, v in by.items()} for f, by in samples.items()}
-        if medians:
-            print("| |", " | ".join(contenders), f"|\n{'|---' * (len(contenders) + 1)}|")
-        for figure, by_contender in medians.items():
-            ours, spread = by_contender["userlock"], samples[figure]["userlock"]
-            cells = [f"**{rounded(ours)}** ({rounded(min(spread))} to {rounded(max(spread))})"]
-            peers = [by_contender[peer] for peer in contenders[1:]]
-            cells += [f"{rounded(peer)} ({float(f'{ours / peer:.2g}'):g}\u00d7)" for peer in peers]
-            print(f"| {figure} |", " | ".join(cells), "|", flush=True)
-        if given.chart:
-            draw(medians, given.chart)
-        for study in [each for each in chosen if each not in WORKLOADS]:
-            for line in study(server):
-                print(line, flush=True)
+        for name in given.only:
+            path, started = saved / f"{name}.md", time.monotonic()
+            try:
+                if not (given.resume and path.exists()):
+                    server.client.flushall()
+                    path.write_text("".join(f"{line}\n" for line in parts[name](server)))
+                print(path.read_text(), flush=True)
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+            print(f"{name} took {time.monotonic() - started:.0f} s.\n", file=sys.stderr)
+    return f"These parts failed: {' '.join(failed)}" if failed else None
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,24 +4,19 @@ import statistics
 from contextlib import contextmanager
 from functools import partial
 
-from tests.support.actors import Program
-from tests.support.manual import ROOT
-
 from .chart import rounded
-from .workloads import hand_over, interleaved, process
+from .workloads import hand_over, interleaved, process, program
 
 ROUNDS = 3
-CALLERS = {"1 thread": 1, "8 threads": 8, "64 threads": 64, "200 greenlets": 200}
+DELAYS = (1, 50)  # in milliseconds
+CALLERS = {"1 thread": 1, "64 threads": 64, "200 greenlets": 200}
 
 
 @contextmanager
 def delayed(server, milliseconds):
     """Gives a URL on which each round trip takes so much longer."""
-    proxy = Program("tests.bench.delay", server.port, milliseconds / 1000, folder=ROOT)
-    try:
+    with program("delay", server.port, milliseconds / 1000) as proxy:
         yield f"redis://127.0.0.1:{proxy.hear()}/0"
-    finally:
-        proxy.kill()
 
 
 def median_and_p99(url, count, seconds, contender):
@@ -38,10 +33,10 @@ def beside(ours, theirs):
 def holds_at_latency(server):
     yield "| Delay | Callers | Median: userlock | redis-py | p99: userlock | redis-py |"
     yield "|---" * 6 + "|"
-    for milliseconds in (1, 5, 50):
+    for milliseconds in DELAYS:
         with delayed(server, milliseconds) as url:
             for name, count in CALLERS.items():
-                measure = partial(median_and_p99, url, count, 2 if milliseconds == 50 else 1.5)
+                measure = partial(median_and_p99, url, count, 0.8)
                 samples = interleaved(["userlock", "redis-py"], ROUNDS, measure).values()
                 medians, tails = zip(*[zip(*each, strict=True) for each in samples], strict=True)
                 yield f"| {milliseconds} ms | {name} | {beside(*medians)} | {beside(*tails)} |"
@@ -49,7 +44,7 @@ def holds_at_latency(server):
 
 def double_tap_at_latency(server):
     yield "| Delay | Double tap: userlock | python-redis-lock |\n|---|---|---|"
-    for milliseconds in (1, 5, 50):
+    for milliseconds in DELAYS:
         with delayed(server, milliseconds) as url:
             measure = partial(hand_over, url=url, delay=milliseconds / 1000)
             samples = interleaved(["userlock", "python-redis-lock"], ROUNDS, measure)

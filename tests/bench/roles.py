@@ -1,4 +1,4 @@
-"""What one process of a workload does. It speaks in lines of JSON, and `hear` waits for one."""
+"""What one process of a workload does."""
 
 import gc
 import itertools
@@ -16,14 +16,7 @@ from redis.exceptions import LockNotOwnedError
 from userlock import LockBusy
 
 from .contenders import CONTENDERS
-
-
-def say(message):
-    print(json.dumps(message), flush=True)
-
-
-def hear():
-    return json.loads(sys.stdin.readline())
+from .lines import hear, say, time_on_demand
 
 
 def visit(hold, user):
@@ -42,11 +35,9 @@ def repeat(hold, users, seconds):
     return elapsed / count
 
 
-def alone(hold, seconds):
-    repeat(hold, itertools.count(), 0.1)
-    say("ready")
-    hear()
-    say(repeat(hold, itertools.count(10**6), seconds))
+def alone(hold):
+    users = itertools.count()
+    time_on_demand(lambda: visit(hold, next(users)))
 
 
 def callers(hold, count, seconds):
@@ -59,7 +50,7 @@ def callers(hold, count, seconds):
             if asked > start:
                 times.append(time.monotonic() - asked)
 
-    times, start = [], time.monotonic() + 0.7  # the connections are opened before that
+    times, start = [], time.monotonic() + 0.5  # the connections are opened before that
     threads = [threading.Thread(target=serve, args=[user]) for user in range(count)]
     for thread in threads:
         thread.start()
@@ -78,7 +69,6 @@ def flood(hold, users, each, held):
             time.sleep(held)
             served.append(user)
 
-    visit(hold, -1)
     served, started = [], time.monotonic()
     jobs = [gevent.spawn(serve, user) for _ in range(each) for user in range(users)]
     gevent.joinall(jobs, raise_error=True)
@@ -88,7 +78,6 @@ def flood(hold, users, each, held):
 def bystander(hold):
     """Holds one user again and again until told to stop, and says how long the slowest took."""
     stop, slowest = threading.Thread(target=hear), 0
-    visit(hold, -2)
     stop.start()
     say("ready")
     while stop.is_alive():
@@ -104,7 +93,6 @@ def shared_flood(hold, count, held):
         with hold(1, shared=True):
             time.sleep(held)
 
-    visit(hold, -1)
     jobs, slowest = [gevent.spawn(serve) for _ in range(count)], 0
     while not all(job.ready() for job in jobs):
         slowest = max(slowest, repeat(hold, [-1], 0))
@@ -152,7 +140,6 @@ def rivals(hold, greenlets, seconds, held):
                 time.sleep(held)
                 turns.append((asked, entered, time.monotonic()))
 
-    visit(hold, 1)
     say("ready")
     start, turns = hear(), []
     time.sleep(max(0, start - time.monotonic()))
@@ -178,7 +165,6 @@ def wait_for(hold, users):
 
 def hoard(hold, users, seconds):
     """Holds many leases through their renewals, and times other holds meanwhile."""
-    visit(hold, -1)
     with ExitStack() as stack:
         tracemalloc.start()
         leases = [stack.enter_context(hold(user)) for user in range(users)]
@@ -202,4 +188,6 @@ def churn(hold, users):
 
 if __name__ == "__main__":
     role, contender, url, settings, *arguments = map(json.loads, sys.argv[1:])
-    globals()[role](CONTENDERS[contender](url, **settings), *arguments)
+    hold = CONTENDERS[contender](url, **settings)
+    visit(hold, -1)  # it connects, and may wait for a new server's grace
+    globals()[role](hold, *arguments)

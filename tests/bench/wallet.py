@@ -8,102 +8,99 @@ import time
 from contextlib import nullcontext
 from uuid import uuid4
 
-from sqlalchemy import create_engine, text
+from sqlalchemy import create_engine, select, text
 from sqlalchemy.orm import Session
 
-from tests.support.banks import Wallet
 from userlock import UserLock
 from userlock.integrations.sqlalchemy import Database
 
-from .roles import hear, say
+from .lines import hear, say, time_on_demand
+from .models import USERS, Wallet
 
-WAYS = ["the lock alone", "checked commits", "SELECT … FOR UPDATE", "an advisory lock"]
+WAYS = ["The lock alone", "Checked commits", "`SELECT … FOR UPDATE`", "An advisory lock"]
+LOCK_ALONE, CHECKED, FOR_UPDATE, ADVISORY = WAYS
 
 
-def request_for(way, redis_url, url):
-    engine = create_engine(url, pool_size=60, connect_args={"application_name": "bench"})
-    database = Database(engine) if way == "checked commits" else None
-    locks = UserLock(redis_url, region="KR", wait=60, database=database)
+class Bank:
+    def __init__(self, way, redis_url, url):
+        self._way = way
+        self._engine = create_engine(url, pool_size=60, connect_args={"application_name": "bench"})
+        database = Database(self._engine) if way == CHECKED else None
+        self._locks = UserLock(redis_url, region="KR", wait=60, database=database)
 
-    def credit(user, meanwhile=lambda: None):
-        with locks.hold(user) if way in WAYS[:2] else nullcontext():
-            with Session(engine) as session, session.begin():
-                if way == "an advisory lock":
+    def credit(self, user, meanwhile=lambda: None):
+        with self._locks.hold(user) if self._way in (LOCK_ALONE, CHECKED) else nullcontext():
+            with Session(self._engine) as session, session.begin():
+                if self._way == ADVISORY:
                     session.execute(text("SELECT pg_advisory_xact_lock(:user)"), {"user": user})
-                wallet = session.get(Wallet, user, with_for_update="FOR UPDATE" in way or None)
+                wallet = session.get(Wallet, user, with_for_update=self._way == FOR_UPDATE or None)
                 meanwhile()
                 wallet.gold += 1
 
-    return credit
+    def credit_everybody(self, users=USERS):
+        """One transaction, which loads every wallet before it takes the first lock."""
+        with Session(self._engine) as session, session.begin():
+            for wallet in session.scalars(select(Wallet).order_by(Wallet.id).limit(users)).all():
+                with self._locks.hold(wallet.id):
+                    wallet.gold += 1
 
+    def credit_each(self, users=USERS):
+        """One transaction, which loads and flushes each wallet under its lock."""
+        with Session(self._engine) as session, session.begin():
+            for user in range(users):
+                with self._locks.hold(user):
+                    session.get(Wallet, user).gold += 1
+                    session.flush()
 
-def repeat(credit, users, seconds):
-    deadline, count = time.monotonic() + seconds, 0
-    while time.monotonic() < deadline:
-        credit(next(users))
-        count += 1
-    return count
+    def alone(self):
+        users = itertools.cycle(range(200))
+        time_on_demand(lambda: self.credit(next(users)))
 
+    def batch(self, name):
+        getattr(self, name)(10)
+        started = time.perf_counter()
+        getattr(self, name)()
+        say(time.perf_counter() - started)
 
-def alone(credit, seconds):
-    users = itertools.cycle(range(200))
-    repeat(credit, users, 0.7)
-    say(seconds / repeat(credit, users, seconds))
+    def keyed(self, kind):
+        @self._locks.guard(user=lambda user, key: user, once=lambda user, key: key)
+        def credit(user, key):
+            with Session(self._engine) as session, session.begin():
+                wallet = session.get(Wallet, user)
+                wallet.gold += 1
+                return {"gold": wallet.gold}
 
+        users = itertools.cycle(range(20))
+        key = {"none": lambda: None, "new": uuid4, "used": lambda: "used"}[kind]
+        time_on_demand(lambda: credit(next(users), key()))
 
-def keyed(redis_url, url, seconds):
-    """The seconds of a request without a key, with a new one, and with one that was used."""
-    engine = create_engine(url)
-    locks = UserLock(redis_url, region="KR", database=Database(engine))
+    def rivals(self, threads):
+        """Each time that it is told some seconds, it says how many requests it served in them."""
 
-    @locks.guard(user=lambda user, key: user, once=lambda user, key: key)
-    def credit(user, key):
-        with Session(engine) as session, session.begin():
-            wallet = session.get(Wallet, user)
-            wallet.gold += 1
-            return {"gold": wallet.gold}
+        def work(deadline):
+            while time.monotonic() < deadline:
+                self.credit(0)
+                served.append(None)
 
-    used = []
-    kinds = {
-        "plain": ((user, None) for user in itertools.cycle(range(200))),
-        "new": (used.append((n % 200, uuid4())) or used[-1] for n in itertools.count()),
-        "replay": (used[n % len(used)] for n in itertools.count()),
-    }
-    for length in (0.4, seconds):
-        times = {
-            k: length / repeat(lambda call: credit(*call), calls, length)
-            for k, calls in kinds.items()
-        }
-    say(times)
+        self.credit(0)
+        while seconds := hear():
+            served, deadline = [], time.monotonic() + seconds
+            workers = [threading.Thread(target=work, args=[deadline]) for _ in range(threads)]
+            for step in (threading.Thread.start, threading.Thread.join):
+                for worker in workers:
+                    step(worker)
+            say(len(served))
 
+    def waiters(self, count):
+        def start_them():
+            for _ in range(count):
+                threading.Thread(target=self.credit, args=(0,), daemon=True).start()
+            say("started")
+            hear()
 
-def rivals(credit, threads, seconds):
-    counts = []
-    work = lambda length: counts.append(repeat(credit, itertools.repeat(0), length))  # noqa: E731
-    for length in (0.3, seconds):  # the first round opens the connections
-        counts.clear()
-        workers = [threading.Thread(target=work, args=(length,)) for _ in range(threads)]
-        say("ready")
-        hear()
-        for step in (threading.Thread.start, threading.Thread.join):
-            for worker in workers:
-                step(worker)
-    say(sum(counts))
-
-
-def waiters(credit, count):
-    def start_them():
-        for _ in range(count):
-            threading.Thread(target=credit, args=(0,), daemon=True).start()
-        say("started")
-        hear()
-
-    credit(0, meanwhile=start_them)
+        self.credit(0, meanwhile=start_them)
 
 
 if __name__ == "__main__":
     role, way, redis_url, url, *arguments = map(json.loads, sys.argv[1:])
-    if role == "keyed":
-        keyed(redis_url, url, *arguments)
-    else:
-        globals()[role](request_for(way, redis_url, url), *arguments)
+    getattr(Bank(way, redis_url, url), role)(*arguments)

@@ -13,14 +13,34 @@ CHECKOUTS = {}
 
 
 @contextmanager
+def program(module, *words, patched=False, folder=ROOT):
+    """Python imports from `folder` first, so that says which userlock it runs."""
+    started = Program(f"tests.bench.{module}", *words, patched=patched, folder=folder, path=ROOT)
+    try:
+        yield started
+    finally:
+        started.kill()
+
+
 def process(role, contender, url, *arguments, patched=False, **settings):
     words = (role, "userlock" if contender in CHECKOUTS else contender, url, settings, *arguments)
-    folder = CHECKOUTS.get(contender, ROOT)  # Python imports from there first
-    program = Program("tests.bench.roles", *words, patched=patched, folder=folder, path=ROOT)
-    try:
-        yield program
-    finally:
-        program.kill()
+    return program("roles", *words, patched=patched, folder=CHECKOUTS.get(contender, ROOT))
+
+
+def time_of(caller, seconds):
+    """Asks a process that is in `time_on_demand`."""
+    caller.tell(seconds)
+    return caller.hear()
+
+
+def side_by_side(programs, rounds=15, seconds=0.15):
+    """The median time of each. They take short turns, so that they meet the same noise."""
+    with ExitStack() as stack:
+        callers = {}
+        for name, each in programs.items():
+            time_of(callers.setdefault(name, stack.enter_context(each)), seconds)  # to warm it up
+        samples = interleaved([*callers], rounds, lambda name: time_of(callers[name], seconds))
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def cpu_of(server):
@@ -40,10 +60,9 @@ def on_one_core(server):
 
 
 def one_caller(contender, server):
-    with on_one_core(server), process("alone", contender, server.url, 1) as caller:
-        caller.hear()
-        caller.tell()
-        seconds = caller.hear()
+    with on_one_core(server), process("alone", contender, server.url) as caller:
+        time_of(caller, 0.1)
+        seconds = time_of(caller, 0.5)
     return {"One caller: µs a hold": seconds * 1e6}
 
 
@@ -52,7 +71,7 @@ def hand_over(contender, url, *, patched=False, delay=0):
     gaps = []
     with process("first_tap", contender, url, delay, patched=patched) as first:
         with process("second_tap", contender, url, patched=patched) as second:
-            for _ in range(13 if delay else 23):
+            for _ in range(13):
                 first.tell()
                 first.hear()
                 second.tell()
@@ -72,7 +91,7 @@ def double_tap_under_gevent(contender, server):
 
 
 def many_users(contender, server):
-    with process("crowd", contender, server.url, 200, 1.5, patched=True) as crowd:
+    with process("crowd", contender, server.url, 200, 1, patched=True) as crowd:
         return {"200 greenlets: holds a second": crowd.hear()}
 
 
@@ -91,7 +110,7 @@ def take_turns(contender, server, greenlets, seconds, **settings):
         return [turn for rival in rivals for turn in rival.hear()], start
 
 
-def one_hot_user(contender, server, seconds=3):
+def one_hot_user(contender, server, seconds=2):
     turns, start = take_turns(contender, server, 8, seconds)
     in_use = sum(left - entered for _, entered, left in turns if left < start + seconds)
     waits = [entered - asked for asked, entered, _ in turns]
@@ -101,7 +120,7 @@ def one_hot_user(contender, server, seconds=3):
     }
 
 
-def idle_waiters(contender, server, seconds=10):
+def idle_waiters(contender, server, seconds=5):
     with process("keep", contender, server.url, 500) as holder:
         holder.hear()
         before = server.other_clients()
