@@ -140,7 +140,7 @@ def test_a_slow_listener_spends_neither_the_lease_nor_max_hold(url, connect):
 
 
 def test_a_listener_that_hangs_does_not_keep_the_lock_for_good(locks, url, connect, monkeypatch):
-    monkeypatch.setattr("userlock._api.hold.LISTENERS_PATIENCE", 0.1)
+    monkeypatch.setattr("userlock._api.taking.LISTENERS_PATIENCE", 0.1)
     followed = []
     hanging = connect(url, on_event=lambda event: until(lambda: followed))
     request = Task(visit, hanging, max_hold=0.2)

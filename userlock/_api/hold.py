@@ -1,11 +1,9 @@
 """One hold: it takes its users in order, and leaves nothing behind on any way out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from .._acquisition.acquire import Acquirer
 from .._acquisition.acquisition import Acquisition
 from .._acquisition.manager import LockManager
 from .._acquisition.states import State, Step
@@ -23,11 +21,11 @@ from .._runtime.native import caller
 from .._runtime.watched_exit import WatchedExit
 from .._sql.database import BaseDatabase
 from .._user import User, keys_to_take
+from .taking import start_handlers_time, take
 
 T = TypeVar("T")
 
 ANONYMOUS = ""  # the key of the lease in a hold without users
-LISTENERS_PATIENCE = 60.0
 _STRICTEST_FIRST = (Mode.ENFORCE, Mode.OBSERVE, Mode.OFF)
 
 
@@ -147,12 +145,11 @@ class Hold(Generic[T]):
             # The wait for the next user does not count towards the max_hold of the last.
             manager.restart_max_hold([each for each in taken if each.max_hold_at < inf], inf)
             lease = self._new_lease(key, given, manager, holdings, mode)
-            is_in_order = partial(_is_in_order, key, manager.namespace)
-            _take(lease, wait, is_in_order if key <= greatest_before else None)
+            take(lease, wait, may_be_out_of_order=key <= greatest_before)
             taken += lease._all()
             self._join(lease, given[1:], holdings)
         if taken:
-            _start_handlers_time(manager, taken)
+            start_handlers_time(manager, taken)
         if mode is not Mode.OFF:
             freshness.refresh()
 
@@ -294,48 +291,3 @@ class Hold(Generic[T]):
             if not acquisition.is_inherited:
                 acquisition.step(Step.GIVE_UP)
         return leases
-
-
-def _take(lease: Lease, wait: Wait, is_in_order: Callable[[], bool] | None) -> None:
-    main, *others = lease._all()
-    has_slept = False
-
-    def before_sleep() -> None:
-        nonlocal has_slept
-        has_slept = True
-        later = keeping.kept_for_caller(lambda name: name > main.name)
-        keeping.release_early(later, "waiting for another user while keeping it could deadlock")
-        freshness.before_wait()
-
-    try:
-        for each in (main, *others):
-            Acquirer(lease._manager, each, wait, is_in_order, before_sleep).acquire()
-            main.waited, main.overlap = each.waited, main.overlap or each.overlap
-            main.blocked_by = main.blocked_by or each.blocked_by
-    finally:
-        if has_slept:
-            freshness.after_wait()
-    lease._waited = main.waited
-
-
-def _start_handlers_time(manager: LockManager, taken: list[Acquisition]) -> None:
-    """max_hold counts from when the last user is taken, less the time in listeners."""
-    starts_at = taken[-1].asked_at
-    if manager.reporter.listeners:
-        # The pause has a limit, or a listener that hangs would keep the lock for good.
-        manager.restart_max_hold(taken, starts_at + LISTENERS_PATIENCE)
-        paused_at = now()
-        for acquisition in [each for each in taken if each.main is None]:
-            manager.reporter.report_start(acquisition)
-        starts_at += min(now() - paused_at, LISTENERS_PATIENCE)
-    manager.restart_max_hold(taken, starts_at)
-
-
-def _is_in_order(key: str, namespace: str) -> bool:
-    """If everybody waits only for a key greater than all that they hold, there is no cycle.
-
-    This looks at every lease of the caller's, so it is put off until `key` proves busy.
-    """
-    held = [lease._acquisition for lease in owned(namespace)]
-    keys = [each.request.key for each in held if each and each.state is not State.UNLOCKED]
-    return key >= max(keys, default="")

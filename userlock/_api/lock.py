@@ -36,7 +36,7 @@ from .._sql.database import BaseDatabase
 from .._sql.identities import Identities
 from .._sql.lookup import ReceiptStatus, status_of
 from .._sql.run import NEEDS_DATABASE
-from .._sql.transaction import unchecked
+from .._sql.unchecked import unchecked
 from .._stores import Quorum, backend_for
 from .._stores.base import StoreError
 from .._user import (

@@ -55,7 +55,7 @@ def is_read_only(error: Exception) -> bool:
     return code_of(error) in ("25006", 1792)
 
 
-def is_commit_inside_transaction(error: Exception) -> bool:
+def is_commit_inside_transaction(error: BaseException) -> bool:
     """PostgreSQL lets a procedure commit only if it was called outside a transaction."""
     return "2D000" in (code_of(error), error.__cause__ and code_of(error.__cause__))
 

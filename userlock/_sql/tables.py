@@ -2,7 +2,8 @@
 
 from types import MappingProxyType
 
-from .dialects import Dialect, is_database_error
+from .._errors import LockUsageError
+from .dialects import Dialect, is_database_error, is_missing_table
 from .driver import Driver
 
 TABLES = MappingProxyType(
@@ -58,3 +59,17 @@ def _exists(driver: Driver, table: str) -> bool:
             raise
         return False
     return True
+
+
+class NamingMissingTables:
+    """Turns the driver's error for a missing table into one that names the fix."""
+
+    def __init__(self, set_up: str) -> None:
+        self._set_up = set_up
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and is_missing_table(error):
+            raise LockUsageError(f"userlock's tables are missing: {self._set_up}") from error

@@ -1,8 +1,7 @@
 """Checked commits: follows a connection's transaction, and refuses its commit after a rival's."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from .._errors import LockUsageError
@@ -11,25 +10,13 @@ from .._mode import Mode, raise_if_enforcing
 from .._runtime.clock import now
 from . import pruning, tables, versions
 from .commits import check_commit
-from .dialects import MYSQL, SQLITE, dialect_named, is_missing_table, refuse_if_unknown
+from .dialects import MYSQL, SQLITE, dialect_named, refuse_if_unknown
 from .driver import Driver, dialect_of
 from .receipts import Receipt
 from .statements import Kind, Statement, parse
+from .unchecked import is_in_unchecked, unchecked
 from .versions import Versions
 from .work import Work
-
-_is_unchecked = ContextVar("userlock.unchecked", default=False)
-
-
-@contextmanager
-def unchecked() -> Iterator[None]:
-    outer = _is_unchecked.set(True)
-    try:
-        yield
-    finally:
-        _is_unchecked.reset(outer)
-        # On Python 3.11, a finalizer that reads it during the reset leaves True in its cache.
-        _is_unchecked.set(outer.old_value is True)
 
 
 class Transaction:
@@ -50,7 +37,7 @@ class Transaction:
         self._last_driver: Driver | None = None
         self._was_rolled_back = False  # by userlock, since the last statement
         self._start_afresh()
-        self.is_unchecked: bool = _is_unchecked.get()
+        self.is_unchecked: bool = is_in_unchecked()
         """Whether it began inside `UserLock.unchecked()`, and so commits without a check."""
 
     def _start_afresh(self) -> None:
@@ -67,7 +54,7 @@ class Transaction:
     @staticmethod
     def would_be_unchecked() -> bool:
         """Whether the caller is inside `unchecked()`, for a library that connects lazily."""
-        return _is_unchecked.get()
+        return is_in_unchecked()
 
     @staticmethod
     def unchecked() -> AbstractContextManager[None]:
@@ -183,7 +170,7 @@ class Transaction:
             self._start_afresh()
         if self.is_unchecked and not self._work.has_written:
             # A mere read, such as an ORM's reload, must not exempt the writes after unchecked().
-            self.is_unchecked = _is_unchecked.get()
+            self.is_unchecked = is_in_unchecked()
         self._join(connection, self._holds_of_caller(), Kind.WRITE if statement.may_write else kind)
         self._send_owed_begin(connection)
         self._work.note(statement, driver)
@@ -300,20 +287,6 @@ class Transaction:
             driver = self._last_driver = Driver(connection, self._dialect, self._paramstyle)
         return driver
 
-    def _own_sql(self, set_up: str) -> "_NamingMissingTables":
+    def _own_sql(self, set_up: str) -> tables.NamingMissingTables:
         refuse_if_unknown(self._dialect)
-        return _NamingMissingTables(set_up)
-
-
-class _NamingMissingTables:
-    """Turns the driver's error for a missing table into one that names the fix."""
-
-    def __init__(self, set_up: str) -> None:
-        self._set_up = set_up
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, Exception) and is_missing_table(error):
-            raise LockUsageError(f"userlock's tables are missing: {self._set_up}") from error
+        return tables.NamingMissingTables(set_up)

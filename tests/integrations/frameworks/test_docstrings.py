@@ -7,21 +7,9 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support import django_project  # noqa: F401  (Django's adapter needs its settings)
+from tests.support.public_api import MODULES
 from userlock import _contender, _once
 from userlock.integrations import django
-
-ADAPTERS = [
-    "celery",
-    "django",
-    "flask",
-    "grpc",
-    "opentelemetry",
-    "prometheus",
-    "sqlalchemy",
-    "wsgi",
-]
-MODULES = ["", ".adapter", ".pipeline", ".testing", *[f".integrations.{a}" for a in ADAPTERS]]
 
 
 def definitions(body, owner=""):
@@ -52,9 +40,9 @@ def undocumented(module, name):
     return [] if dict(definitions(body))[name] else [name]
 
 
-@pytest.mark.parametrize("suffix", MODULES)
-def test_every_exported_name_has_a_docstring(suffix):
-    module = import_module(f"userlock{suffix}")
+@pytest.mark.parametrize("path", MODULES)
+def test_every_exported_name_has_a_docstring(path):
+    module = import_module(path)
     assert module.__doc__
     missing = {each for name in module.__all__ for each in undocumented(module, name)}
     assert missing == set()
