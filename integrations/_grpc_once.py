@@ -1,12 +1,14 @@
 """Once for a gRPC method: reading its key, and keeping its serialized reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
 
-from userlock import AnswerLost, KeyReused, LockUsageError, Once
-from userlock.adapter import BadKey, Transport, Turn
+from userlock import AnswerLost, KeyReused, Once
+from userlock.adapter import BadKey, Run, Transport, Turn
+
+from ._grpc_uploads import Upload, bytes_of
 
 _STATUSES = {
     BadKey: (grpc.StatusCode.INVALID_ARGUMENT, "This call needs one key of 1 to 255 characters."),
@@ -45,7 +47,8 @@ def call_once(
     method: Callable[..., Any],
     arguments: tuple[Any, ...],
 ) -> Any:
-    request, context, *_ = arguments
+    request, context, *callback = arguments
+    upload = Upload(request) if handler.request_streaming else None
 
     def key() -> object:
         keys = [value for each, value in context.invocation_metadata() if each == "idempotency-key"]
@@ -54,11 +57,12 @@ def call_once(
         return keys[0] if keys else None
 
     def payload() -> bytes:
-        # A stream of requests can't be read ahead of the method.
-        return b"" if handler.request_streaming else _bytes_of(request)
+        return b"" if upload else bytes_of(request)
 
+    # Streamed replies are never replayed, and their client may wait for one before it sends more.
+    compared = None if handler.response_streaming else upload
     try:
-        run = turn.start_run(Transport(once, name, key, payload, _Codec(handler)))
+        run = turn.start_run(Transport(once, name, key, payload, _Codec(handler), upload=compared))
     except (BadKey, AnswerLost, KeyReused) as error:
         context.abort(*_STATUSES[type(error)])
         raise
@@ -67,18 +71,21 @@ def call_once(
     if run.is_replay:
         context.set_trailing_metadata([("idempotent-replayed", "true")])
         return run.answer if handler.response_serializer else bytes(run.answer)
-    reply = (run.recover or method)(*arguments)
+    reply = (run.recover or method)(upload or request, context, *callback)
     if handler.response_streaming:
         run.keep_nothing("it is a stream")
-    elif context.code() in (None, grpc.StatusCode.OK):
+        return reply if callback else _ending_on_failure(reply, run, context)
+    if _is_ok(context):
         run.keep(reply)
     return reply
 
 
-def _bytes_of(request: Any) -> bytes:
-    if isinstance(request, bytes):
-        return request
-    if not hasattr(request, "SerializeToString"):
-        raise LockUsageError("this method's requests are not protobuf, so give Once a payload=")
-    serialized: bytes = request.SerializeToString(deterministic=True)
-    return serialized
+def _ending_on_failure(replies: Iterator[Any], run: Run, context: Any) -> Iterator[Any]:
+    """A stream that sets an error status has failed, although it ends without an exception."""
+    yield from replies
+    if not _is_ok(context):
+        run.end()
+
+
+def _is_ok(context: Any) -> bool:
+    return context.code() in (None, grpc.StatusCode.OK)

@@ -1,9 +1,7 @@
 """A Celery task that takes the same lock as its user's requests."""
 
 import inspect
-import logging
 import random
-import time
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,19 +9,16 @@ from functools import partial
 from typing import Any
 
 import celery
-from celery.exceptions import Retry
 
 from userlock import LockUsageError, UserLock
 from userlock.adapter import Rule, Turn
 
+from ._celery_jobs import Job, is_from_queue, make_maps_resumable, map_job
 from ._checks import check_arguments
 from ._http import Refusal
 
 __all__ = ["UserLockTask"]
 
-log = logging.getLogger("userlock")
-
-_HEADER = "userlock_requeues"
 _LONGEST_DELAY = 60.0
 
 # A job that calls its own task directly sees the worker's request there too.
@@ -36,8 +31,8 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
 
     Set `locks` and `user` in a subclass, or in `@app.task(base=UserLockTask, ...)`. Without them, a
     call raises `LockUsageError`. If the user is busy or Redis is down, the job goes back to its
-    queue without spending the task's own retries. A direct or eager call raises the `LockBusy` or
-    `LockUnavailable` instead.
+    queue without spending the task's own retries. So does an item of `chunks`, `map` or `starmap`,
+    with the items after it. A direct or eager call raises the `LockBusy` or `LockUnavailable`.
     """
 
     locks: UserLock | None = None
@@ -64,6 +59,13 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
             _wrappers.add(call)
             cls.__call__ = call  # type: ignore[method-assign]
 
+    @classmethod
+    def bind(cls, app: Any) -> Any:
+        """Celery calls this for each task, at the latest when the app has its built-in tasks."""
+        if app.finalized:
+            make_maps_resumable(app, UserLockTask)
+        return super().bind(app)
+
     def __getattr__(self, name: str) -> Any:
         """Naming a base class drops the app's own, which in Django has `delay_on_commit`."""
         found: Any = (
@@ -79,27 +81,28 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
     def _call_locked(
         self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        request = self.request
-        is_job = not (request.called_directly or request.is_eager or self in _running.get())
-        requeues = int((request.headers or {}).get(_HEADER, 0))
+        if self.name.startswith("celery."):  # a built-in task, of an app whose `task_cls` this is
+            return call(*args, **kwargs)
+        is_message = is_from_queue(self) and self not in _running.get()
+        job = map_job.get() or Job(self, is_queued=is_message)
         budget, first_delay = self._requeue_settings()
 
         def requeue(refusal: Refusal) -> None:
-            if not is_job or requeues >= budget:
+            if not job.is_queued or job.requeues >= budget:
                 raise refusal
-            delay = min(first_delay * 2 ** min(requeues, 32), max(_LONGEST_DELAY, first_delay))
-            self._requeue_or_sleep(refusal, requeues + 1, delay * random.uniform(0.5, 1))
+            delay = min(first_delay * 2 ** min(job.requeues, 32), max(_LONGEST_DELAY, first_delay))
+            job.requeue_or_sleep(refusal, delay * random.uniform(0.5, 1))
 
         while True:
-            with Turn() as turn:
-                self._take(turn, args, kwargs, requeue)
+            with Turn(is_new_request=is_message) as turn:
+                self._take(turn, args, kwargs, job.time_to_wait(), requeue)
                 if turn.refused:  # and the broker is down too, so this worker tries again
-                    requeues += 1
                     continue
-                outer = _running.set((*_running.get(), self))
+                outer, outer_map = _running.set((*_running.get(), self)), map_job.set(None)
                 try:
                     return turn.call(partial(call, *args, **kwargs))
                 finally:
+                    map_job.reset(outer_map)
                     _running.reset(outer)
 
     def _take(
@@ -107,6 +110,7 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
         turn: Turn,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        within: float,
         refuse: Callable[[Refusal], None],
     ) -> None:
         rule = Rule(self.name, type(self), self, self.run)
@@ -116,9 +120,6 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
         if not isinstance(user, str):
             check_arguments(self.locks, user)
             user = partial(user, *args, **kwargs)
-        # A time limit that struck during the wait would drop the job, and not requeue it.
-        limits = [*(self.request.timelimit or ()), self.soft_time_limit, self.time_limit]
-        within = min([limit / 2 for limit in limits if limit], default=float("inf"))
         turn.take(self.locks, rule, user, args, kwargs, within=within, on_refusal=refuse)
 
     def _user_source(self) -> Any:
@@ -140,16 +141,3 @@ class UserLockTask(celery.Task):  # type: ignore[type-arg]  # generic in its stu
             f"the task {self.name!r} needs a max_requeues of 0 or more (or None) and a "
             f"requeue_delay above 0 seconds, not {self.max_requeues!r} and {self.requeue_delay!r}"
         )
-
-    def _requeue_or_sleep(self, refusal: Refusal, requeues: int, delay: float) -> None:
-        # Not self.retry(), which spends the task's own budget and drops a job that it can't send.
-        headers = {**(self.request.headers or {}), _HEADER: requeues}
-        again = self.signature_from_request(countdown=delay, headers=headers)
-        try:
-            again.apply_async()
-        except Exception:
-            # The broker may be the very Redis that is down, and then this is the job's only copy.
-            log.warning("could not requeue %s, so its worker keeps it", self.name, exc_info=True)
-            time.sleep(delay)
-        else:
-            raise Retry(exc=refusal, when=delay)  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -77,7 +77,7 @@ class UserLockInterceptor(grpc.ServerInterceptor):
 
         @functools.wraps(method)
         def locked(request: Any, context: grpc.ServicerContext, *callback: object) -> Any:
-            with _hiding_lock_errors(context), Turn() as turn:
+            with _hiding_lock_errors(context), Turn(is_new_request=True) as turn:
                 if handler.request_streaming:
                     request = _FirstMessage(request, context)
                 self._take(turn, rule, request, context)
@@ -128,7 +128,21 @@ class _FirstMessage:
         return getattr(self.__read[0], name)
 
     def __iter__(self) -> Iterator[Any]:
-        return chain(self.__read, self.__messages) if self.__read else self.__messages
+        return _PutBack(self.__read, self.__messages) if self.__read else self.__messages
+
+
+class _PutBack:
+    """Unlike `chain`, it asks the stream again after its end, which is how a cut is noticed."""
+
+    def __init__(self, read: list[Any], messages: Iterator[Any]) -> None:
+        self._read = [*read]
+        self._messages = messages
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._read.pop() if self._read else next(self._messages)
 
 
 def _stream(responses: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:

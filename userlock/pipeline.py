@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -10,7 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 from ._api.guard import name_of
 from ._api.lock import UserLock
 from ._errors import LockBusy, LockUnavailable, LockUsageError
+from ._leases.ownership import owned, requests_of_caller
+from ._leases.units import units_of_caller
 from ._options import check_callable
+from ._sql.connection import BaseConnection
 from ._user import UserLike
 from .adapter import Rule, Rules, Turn
 
@@ -77,7 +81,8 @@ class Pipeline:
             raise UnknownCommand(
                 f"{kind.__name__} has no handler; add one with @pipeline.handler({kind.__name__})"
             )
-        return self._run(0, kind, self._handlers[kind], command)
+        with Turn(is_new_request=True) if _is_from_outside() else nullcontext():
+            return self._run(0, kind, self._handlers[kind], command)
 
     def audit(self) -> list[tuple[str, str]]:
         """List each command class's name with "locked", "scoped", "read-only" or "unlocked".
@@ -142,7 +147,7 @@ class LockBehavior:
 
     def __call__(self, command: C, call_next: Callable[[C], Any]) -> Any:
         rule = self._rule_for(command, call_next)
-        with Turn() as turn:
+        with Turn(is_new_request=_is_from_outside()) as turn:
             user, refuse = partial(self._user, command), partial(self._refuse, command)
             answer = turn.take(self._locks, rule, user, (command,), on_refusal=refuse)
             if turn.refused:
@@ -175,6 +180,17 @@ class LockBehavior:
             return self._rule(*sending)
         # In another dispatcher, call_next may be the handler.
         return self._rule(kind, call_next, kind.__name__)
+
+
+def _is_from_outside() -> bool:
+    """Whether a command is a request of its own, and not a step of its sender's work.
+
+    If so, it waits for an earlier command's uncommitted writes, even on the same thread.
+    """
+    if owned() or requests_of_caller():
+        return False
+    connections = [each for each in units_of_caller() if isinstance(each, BaseConnection)]
+    return not any(not each.is_idle() and each.is_explicit() for each in connections)
 
 
 def _recovering(command: C, call_next: Callable[[C], Any], recover: Callable[[C], Any]) -> Any:

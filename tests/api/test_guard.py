@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 
-from tests.support import USER, was_granted
+from tests.support import OTHER, USER, was_granted
 from tests.support.actors import Holder
 from tests.support.decorators import passing_through
 from userlock import LockTimeout, LockUsageError, User, UserLock, locking, read_only
@@ -172,3 +172,26 @@ def test_stacked_markers(locks):
         read_only(buy)
     with pytest.raises(LockUsageError, match="marked"):
         read_only(len)
+
+
+def test_on_refusal_answers_only_for_a_call_that_has_done_nothing(locks):
+    def later(error, who, then=None):
+        return type(error), who, then
+
+    @locks.guard(user="who", wait=0, on_refusal=later)
+    def buy(who, then=None):
+        return then() if then else "bought"
+
+    assert buy(USER) == "bought"
+    with Holder(locks, OTHER):
+        assert buy(OTHER, then=7) == (LockTimeout, OTHER, 7)
+        for inner in (lambda: buy(OTHER), lambda: locks.hold(OTHER, wait=0).__enter__()):
+            with pytest.raises(LockTimeout):
+                buy(USER, inner)
+
+
+def test_an_on_refusal_that_could_not_work_is_refused(locks):
+    with pytest.raises(LockUsageError, match="on_refusal"):
+        locks.guard(user="who", on_refusal="later")
+    with pytest.raises(LockUsageError, match="too late"):
+        locks.guard(lambda who: (yield), user="who", on_refusal=print)

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeAlias
 
-from .._errors import LockUsageError
+from .._errors import LockBusy, LockUnavailable, LockUsageError
 from .._events import Event
 from .._handlers.call import Call
 from .._handlers.markers import ATTRIBUTE, UNMARKED, Marker, marker_of
@@ -22,10 +22,13 @@ from .._sql.unlocked import UnlockedWrites
 from .._user import MAX_NAME_LENGTH
 from .generators import GeneratorFunction, locked_from_now, locked_when_iterated
 from .hold import Hold
+from .refusals import answer_refusal
 
 Handler: TypeAlias = Callable[..., Any]
 
 _CONTEXT_MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
+# Their workers call the function inside the task, and never what is wrapped around the task.
+_JOB_QUEUES = ("celery.", "django.tasks.", "django_tasks.", "dramatiq.", "huey.", "procrastinate.")
 
 
 class _Locks(Protocol):
@@ -39,11 +42,26 @@ class _Locks(Protocol):
     def _hold_for(self, call: Call, user: Callable[[], object] | str) -> Hold[Any] | None: ...
 
 
-def guarded(handler: Any, locks: _Locks, user: Handler | str | None, own: Marker) -> Any:
+def guarded(
+    handler: Any,
+    locks: _Locks,
+    user: Handler | str | None,
+    own: Marker,
+    on_refusal: Handler | None,
+) -> Any:
     """Wrap `handler`. `own` has the guard's options, and a marker's win over them."""
+    if _is_task(inspect.unwrap(handler, stop=_is_task)):
+        raise LockUsageError(
+            "@guard stands above a job queue's decorator, where the queue's workers would skip "
+            "it; put @guard below that decorator, next to the function"
+        )
     if isinstance(handler, staticmethod | classmethod):
-        return type(handler)(guarded(handler.__func__, locks, user, own))
-    return _Guard(handler, locks, user, own).wrap()
+        return type(handler)(guarded(handler.__func__, locks, user, own, on_refusal))
+    return _Guard(handler, locks, user, own, on_refusal).wrap()
+
+
+def _is_task(handler: object) -> bool:
+    return any(str(kind.__module__).startswith(_JOB_QUEUES) for kind in type(handler).__mro__)
 
 
 def label_from(qualified_name: str) -> str:
@@ -57,7 +75,12 @@ def name_of(handler: Handler) -> str:
 
 class _Guard:
     def __init__(
-        self, handler: Handler, locks: _Locks, user: Handler | str | None, own: Marker
+        self,
+        handler: Handler,
+        locks: _Locks,
+        user: Handler | str | None,
+        own: Marker,
+        on_refusal: Handler | None,
     ) -> None:
         if not callable(handler) or inspect.isclass(handler):
             raise LockUsageError(
@@ -67,6 +90,7 @@ class _Guard:
         self._locks = locks
         self._user = user
         self._own = own
+        self._on_refusal = on_refusal
         self._label = name_of(handler)
         self._parameters = Parameters(handler)
 
@@ -78,6 +102,11 @@ class _Guard:
         self._hides_generator = any(
             test(inner) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         )
+        if on_refusal is not None and self._hides_generator:
+            raise LockUsageError(
+                f"{self._label!r} takes its lock when it is iterated, which is too late for "
+                "on_refusal to give its result"
+            )
         self._adopt(marker_of(handler))
 
     def wrap(self) -> Handler:
@@ -116,7 +145,7 @@ class _Guard:
         self._rule, self._marker = rule, marker
 
     def _new_wrapper(self) -> Handler:
-        handler = self._handler
+        handler, on_refusal = self._handler, self._on_refusal
 
         def call_generator(*args: Any, **kwargs: Any) -> Any:
             call, hold = self._plan(args, kwargs)
@@ -128,8 +157,16 @@ class _Guard:
             call, hold = self._plan(args, kwargs)
             if hold is None:
                 return self._run_unlocked(call)
-            with hold:
-                return self._cover(self._run(call, hold), hold)
+            has_started = False
+            try:
+                with hold:
+                    has_started = True
+                    return self._cover(self._run(call, hold), hold)
+            except (LockBusy, LockUnavailable) as refusal:
+                # If this handler or one around it is half done, "try again" would be wrong.
+                if on_refusal is None or has_started or owned():
+                    raise
+                return answer_refusal(refusal, lambda error: on_refusal(error, *args, **kwargs))
 
         if inspect.isgeneratorfunction(handler):
             wrapper = GeneratorFunction(handler)

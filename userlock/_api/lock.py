@@ -213,6 +213,7 @@ class UserLock:
         user: Callable[..., UserLike | None] | str | None = None,
         also: Also | None = None,
         once: OnceLike | None = None,
+        on_refusal: Callable[..., object] | None = None,
         **options: Unpack[HoldOptions],
     ) -> F: ...
 
@@ -224,6 +225,7 @@ class UserLock:
         user: Callable[..., UserLike | None] | str | None = None,
         also: Also | None = None,
         once: OnceLike | None = None,
+        on_refusal: Callable[..., object] | None = None,
         **options: Unpack[HoldOptions],
     ) -> Callable[[F], F]: ...
 
@@ -235,6 +237,7 @@ class UserLock:
         user: Callable[..., UserLike | None] | str | None = None,
         also: Also | None = None,
         once: OnceLike | None = None,
+        on_refusal: Callable[..., object] | None = None,
         **options: Unpack[HoldOptions],
     ) -> Any:
         """Decorate a handler, so that each call runs under its user's lock.
@@ -244,14 +247,19 @@ class UserLock:
         further users in the same way. `once` gives a key in the same way, or is a `Once`, and makes
         a repeat of the call get the first one's result. The other options are those of `hold`.
 
+        If the call's own lock is refused, `on_refusal(error, *args, **kwargs)` gives its result in
+        place of the `LockBusy` or `LockUnavailable`, unless the call is inside another hold.
+
         A generator keeps the lock until it is finished or closed. A call raises what `hold` does,
         and with `once` also `AnswerLost` or `KeyReused`. An async handler raises `LockUsageError`.
         """
         check_source("user", user)
+        if on_refusal is not None:
+            check_callable("on_refusal", on_refusal)
         if user is None and (identify := self._identify) is not None:
             user = lambda *_, **__: identify()  # noqa: E731
         own = new_marker(also, once, options)
-        decorate = partial(guarded, locks=self, user=user, own=own)
+        decorate = partial(guarded, locks=self, user=user, own=own, on_refusal=on_refusal)
         return decorate if handler is None else decorate(handler)
 
     def current(self) -> Lease | None:

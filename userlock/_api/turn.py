@@ -1,6 +1,5 @@
 """One request's lock, as an adapter takes it."""
 
-import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,6 @@ from .._handlers.rule import Rule
 from .._leases.lease import Lease
 from .._leases.ownership import PortableHoldings, with_holdings
 from .._leases.requests import Interruption, Request
-from .._log import log_sparingly
 from .._mode import Mode
 from .._runtime.finalizers import call_in_finalizer, watch_for_drop
 from .._runtime.watched_exit import WatchedExit
@@ -25,6 +23,7 @@ from .._sql.unlocked import UnlockedWrites
 from .._user import User, UserLike, to_user
 from .hold import Hold
 from .lock import UserLock
+from .refusals import answer_refusal
 
 T = TypeVar("T")
 
@@ -110,7 +109,7 @@ class Turn:
             if on_refusal is None:
                 raise
             self.refused = True
-            return _answer(refusal, on_refusal)
+            return answer_refusal(refusal, on_refusal)
         return None
 
     def call(
@@ -280,17 +279,3 @@ class Turn:
                 call_in_finalizer(self._holdings.run, self._stream.close)
         finally:
             self._abandon()
-
-
-def _answer(refusal: LockBusy | LockUnavailable, on_refusal: Callable[[Any], T]) -> T:
-    is_answered = True
-    try:
-        return on_refusal(refusal)
-    except BaseException as error:
-        is_answered = error is not refusal  # one that is raised again is the caller's to log
-        raise
-    finally:
-        if is_answered:
-            message = f"a request was refused with {type(refusal).__name__}: %r of %r: %s"
-            about = (refusal.label, str(refusal.user), refusal)
-            log_sparingly(message, *about, level=logging.WARNING)

@@ -33,8 +33,8 @@ class Transport(NamedTuple):
     """Reads the key that the request carries, or gives None. All handlers share such keys."""
     payload: Callable[[], bytes]
     """Reads the rest of what a repeat must match, unless the `Once` has a `payload`."""
-    codec: Codec
-    """Turns the protocol's answer into bytes or text with `dumps`, and back with `loads`."""
+    codec: Codec | None
+    """Turns the protocol's answer into bytes or text and back. None leaves that to the `Once`."""
     is_safe: bool = False
     """Whether the request changes nothing, as a GET, so that no key is ever required of it."""
     upload: Upload | None = None

@@ -227,7 +227,7 @@ def start_run(
     if True in [run._covers(key) for run in leases[0]._versions.receipts.values()]:
         return None
     key.read_request(identities)
-    codec = transport.codec if transport else once._codec
+    codec = (transport and transport.codec) or once._codec
     # A run that loses its claim looks again, and then finds the winner's receipt.
     for _ in range(2):
         if (run := Run(database, leases, key, codec))._decide():

@@ -6,7 +6,7 @@ import pytest
 from celery import Celery
 from celery.app.trace import build_tracer
 
-from tests.support import OTHER, PATIENCE, USER, is_free, until
+from tests.support import OTHER, PATIENCE, USER, is_free, until, until_queued
 from tests.support.actors import Holder, Task
 from tests.support.web import CREDITS
 from userlock import LockTimeout, LockUsageError, locking
@@ -14,9 +14,10 @@ from userlock.integrations.celery import UserLockTask
 
 
 @pytest.fixture
-def send(python, server):
+def send(request, python, server):
     """Starts a worker, and gives a function that sends it a job."""
-    python("-m", "celery", "--quiet", "--app", "celery_app", "worker", "--concurrency", 3)
+    options = ["--concurrency", 3, *getattr(request, "param", ())]
+    python("-m", "celery", "--quiet", "--app", "celery_app", "worker", *options)
     with Celery(broker=server.url, set_as_current=False) as client:
 
         def send(name, *arguments, **options):
@@ -52,6 +53,31 @@ def test_a_busy_job_is_requeued_on_a_budget_of_its_own(send, server, locks):
     assert server.client.lrange("runs", 0, -1) == [b"0", b"1"]
 
 
+def test_a_refused_item_is_requeued_with_the_items_after_it(send, server, locks):
+    item = {"task": "item"}
+    with Holder(locks, OTHER):
+        jobs = [
+            send("celery.map", item, [1024, 2048, 1]),
+            send("celery.starmap", item, [[2], [2048], [3]]),
+        ]
+        for job in jobs:
+            assert outcome(job, "RETRY")["exc_type"] == "LockTimeout"
+        failure = outcome(send("celery.map", {"task": "limited"}, [4, 2048, 5, 6]), "FAILURE")
+        assert "at the item 2048, and did not run for the items [5, 6]" in failure["exc_message"][0]
+        failure = outcome(send("celery.starmap", {"task": "half_done"}, [[7, 2048]]), "FAILURE")
+        assert failure["exc_type"] == "LockTimeout"
+    assert [outcome(job) for job in jobs] == [[1024, 2048, 1], [2, 2048, 3]]
+    assert sorted(map(int, server.client.lrange("runs", 0, -1))) == [1, 2, 3, 7, 1024, 2048, 2048]
+
+
+@pytest.mark.parametrize("send", [["--time-limit", 2]], indirect=True)
+def test_the_wait_ends_before_the_workers_time_limit(send, locks):
+    with Holder(locks):
+        job = send("locked", 1024)
+        assert outcome(job, "RETRY")["exc_type"] == "LockTimeout"
+    outcome(job)
+
+
 def test_a_busy_error_from_inside_fails_the_job(send, server, locks):
     with Holder(locks, OTHER):
         assert outcome(send("half_done", 1024, 2048), "FAILURE")["exc_type"] == "LockTimeout"
@@ -75,6 +101,38 @@ def test_a_job_outlives_an_outage_of_the_lock_and_the_broker(own_server, connect
     until(lambda: "its worker keeps it" in caplog.text)
     own_server.start()
     assert job.result().retval is True or own_server.client.llen("celery") == 1
+
+
+def requeued(locks, headers=None):
+    """Runs a job as a worker does, and gives the headers with which it went back to its queue."""
+    app = Celery(broker="memory://", set_as_current=False)
+
+    @app.task(base=UserLockTask, locks=locks, user="buyer", shared=False)
+    def task(buyer):
+        pass
+
+    request = {"id": "id", "headers": headers}
+    done = build_tracer(task.name, app.tasks[task.name], app=app)("id", [USER], {}, request)
+    assert done.info.state == "RETRY"
+    with app.connection() as connection, connection.SimpleQueue("celery", no_ack=True) as queue:
+        return queue.get(timeout=PATIENCE).headers
+
+
+def test_a_requeued_job_loses_rabbitmqs_record_of_its_delays(locks):
+    deaths = {"x-death": [{"count": 1}], "x-first-death-queue": "a", "x-last-death-reason": "b"}
+    with Holder(locks):
+        headers = requeued(locks, {**deaths, "x-trace": "kept"})
+    assert [name for name in headers if name.startswith("x-")] == ["x-trace"]
+
+
+def test_a_job_that_close_turns_away_is_requeued(connect, server):
+    locks = connect(server.url, wait=PATIENCE)
+    with Holder(connect(server.url)):
+        waiting = Task(requeued, locks)
+        until_queued(locks)
+        locks.close()
+        assert waiting.result()["userlock_requeues"] == 1
+    assert requeued(locks)["userlock_requeues"] == 1
 
 
 @pytest.fixture

@@ -55,6 +55,13 @@ def half_done(character_id, then):
         half_done(then, None)
 
 
+@app.task(name="item")
+@locking(wait=0)
+def item(character_id):
+    redis.Redis.from_url(URL).rpush("runs", character_id)
+    return character_id
+
+
 @app.task(name="double", user=lambda number: None)
 def double(number):
     return 2 * number
