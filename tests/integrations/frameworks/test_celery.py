@@ -64,10 +64,18 @@ def test_a_refused_item_is_requeued_with_the_items_after_it(send, server, locks)
             assert outcome(job, "RETRY")["exc_type"] == "LockTimeout"
         failure = outcome(send("celery.map", {"task": "limited"}, [4, 2048, 5, 6]), "FAILURE")
         assert "at the item 2048, and did not run for the items [5, 6]" in failure["exc_message"][0]
-        failure = outcome(send("celery.starmap", {"task": "half_done"}, [[7, 2048]]), "FAILURE")
+        failure = outcome(send("celery.starmap", {"task": "half_done"}, [[1000, 2048]]), "FAILURE")
         assert failure["exc_type"] == "LockTimeout"
     assert [outcome(job) for job in jobs] == [[1024, 2048, 1], [2, 2048, 3]]
-    assert sorted(map(int, server.client.lrange("runs", 0, -1))) == [1, 2, 3, 7, 1024, 2048, 2048]
+    assert sorted(map(int, server.client.lrange("runs", 0, -1))) == [
+        1,
+        2,
+        3,
+        1000,
+        1024,
+        2048,
+        2048,
+    ]
 
 
 @pytest.mark.parametrize("send", [["--time-limit", 2]], indirect=True)
