@@ -1,20 +1,16 @@
 """The lock around any WSGI application."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from userlock import Once, UserLike, UserLock
-from userlock.adapter import Rule, Run, Turn
+from userlock.adapter import Rule
 
-from . import _idempotency
-from ._checks import check_arguments, check_once
-from ._fingerprint import Fingerprint, content_length
-from ._guests import check_cookie_name, user_or_guest
-from ._http import Refusal, problem_for
-from ._idempotency import MAX_BODY, Answer
+from ._checks import check_arguments
+from ._http import MAX_BODY, Answer, Body, Exchange, Refusal, Settings
 
 __all__ = ["UserLockMiddleware"]
 
@@ -22,8 +18,8 @@ __all__ = ["UserLockMiddleware"]
 class UserLockMiddleware:
     """Runs `app` under each user's lock from `locks`, until the body is finished or closed.
 
-    Put it inside the middleware that authenticates. A busy user gets a 429, and a 503 means that
-    Redis is down. A wrong argument raises `LockUsageError`.
+    Put it inside the middleware that authenticates, or have `app` call `locks.lock_request`. A busy
+    user gets a 429, and a 503 means that Redis is down. A wrong argument raises `LockUsageError`.
 
     - `user(environ)` gives the request's user, or None if it is anonymous and needs no lock.
     - `read_only(environ)` says whether the request may run without the lock.
@@ -46,106 +42,145 @@ class UserLockMiddleware:
         guest_cookie: str | None = None,
     ) -> None:
         check_arguments(locks, user, read_only=read_only, on_refusal=on_refusal)
-        self._once = check_once(locks, once)
-        check_cookie_name(guest_cookie)
-        self._guest_cookie = guest_cookie
+        self._settings = Settings(locks, once, guest_cookie)
         self._app = app
         self._label: str = getattr(app, "__name__", type(app).__name__)
-        self._locks = locks
         self._user = user
         self._read_only = read_only
         self._on_refusal = on_refusal
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         rule = Rule(self._label, self._app, read_only=bool(self._read_only(environ)))
-        with Turn() as turn:
-            user, refuse = (
-                partial(self._user_of, environ),
-                partial(self._refuse, environ, start_response),
-            )
-            answer = turn.take(self._locks, rule, user, (environ,), on_refusal=refuse)
-            if turn.refused:
-                return answer or []
-            run, reply = _idempotency.start(turn, self._once, environ, partial(_add_body, environ))
-            if reply is not None:
-                start_response(reply.status, reply.headers)
-                return [] if environ["REQUEST_METHOD"] == "HEAD" else [reply.body]
-            if run is None:
-                body = self._app(environ, start_response)
-            else:
-                body = _record(run, run.recover or self._app, environ, start_response)
-            return turn.cover(body) if turn.leases else body
-
-    def _user_of(self, environ: WSGIEnvironment) -> UserLike | None:
-        return user_or_guest(self._user(environ), self._locks, self._guest_cookie, environ)
-
-    def _refuse(
-        self, environ: WSGIEnvironment, start_response: StartResponse, refusal: Refusal
-    ) -> Iterable[bytes]:
-        if self._on_refusal and (app := self._on_refusal(environ, refusal)) is not None:
-            return app(environ, start_response)
-        status, headers, body = problem_for(refusal)
-        start_response(f"{status.value} {status.phrase}", list(headers.items()))
-        return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
+        exchange = _Exchange(self, environ, start_response)
+        with exchange.turn as turn:
+            exchange.route(self._settings, rule)
+            response = exchange.run(exchange.lock_and_start)
+            try:
+                if exchange.runs:
+                    response.keep(exchange)
+                body = response.send()
+            except BaseException:
+                response.close()
+                raise
+            # An application that is a generator goes on with its work while its body is read.
+            needs_turn = response.has_run and (turn.leases or response.is_generator)
+            return turn.cover(body) if needs_turn else body
 
 
-def _add_body(environ: WSGIEnvironment, fingerprint: Fingerprint) -> None:
-    stream, left = environ["wsgi.input"], content_length(environ)
+class _Exchange(Exchange["_Response"]):
+    def __init__(
+        self, middleware: UserLockMiddleware, environ: WSGIEnvironment, start: StartResponse
+    ) -> None:
+        super().__init__(environ)
+        self.args = (environ,)
+        self._middleware = middleware
+        self._start = partial(_Response, environ=environ, start_response=start)
 
-    def read_up_to_the_length(size: int) -> bytes:
-        nonlocal left
-        chunk: bytes = stream.read(min(size, left)) if left else b""
-        left -= len(chunk)
-        return chunk
+    def lock_and_start(self) -> "_Response":
+        self.lock()
+        return self._start(self._middleware._app)
 
-    has_own_end = environ.get("wsgi.input_terminated")
-    environ["wsgi.input"] = fingerprint.add_body(
-        stream.read if has_own_end else read_up_to_the_length
-    )
+    def user(self) -> UserLike | None:
+        return self._middleware._user(self.environ)
+
+    def follow_body(self) -> None:
+        self.environ["wsgi.input"] = self._body = Body(self.environ["wsgi.input"], self.environ)
+
+    def digest(self) -> bytes:
+        return self._body.digest()
+
+    def respond(self, answer: Answer) -> "_Response":
+        def app(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+            start_response(answer.status, answer.headers)
+            return [] if environ["REQUEST_METHOD"] == "HEAD" else [answer.body]
+
+        return self._start(app, has_run=False)
+
+    def on_refusal(self, refusal: Refusal) -> "_Response | None":
+        on_refusal = self._middleware._on_refusal
+        app = on_refusal(self.environ, refusal) if on_refusal else None
+        return None if app is None else self._start(app, has_run=False)
+
+    def recover(self, recover: Callable[..., Any]) -> "_Response":
+        return self._start(recover)
 
 
-def _record(
-    run: Run, app: WSGIApplication, environ: WSGIEnvironment, start_response: StartResponse
-) -> Iterable[bytes]:
-    """Keep the whole response before any of it is sent, as the client may have gone.
+class _Response:
+    """Calls an application, but holds its status and headers back until `send`.
 
-    A body that is no list and has no Content-Length is a stream, and is passed on as it comes.
+    Until then `lock_request` can stop the application, and the client gets another response.
     """
-    head: list[Any] = []
-    chunks: list[bytes] = []
 
-    def note_head(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
-        head[:] = status, [*headers]
-        send = start_response(status, headers, *error)
+    def __init__(
+        self,
+        app: WSGIApplication,
+        environ: WSGIEnvironment,
+        start_response: StartResponse,
+        has_run: bool = True,
+    ) -> None:
+        self.has_run = has_run  # it is the view's, and not a refusal or a replay
+        self._start_response = start_response
+        self._head: tuple[str, list[tuple[str, str]]] | None = None
+        self._write: Callable[[bytes], object] | None = None  # the server's, once it has the head
+        self._is_passed_on = False
+        self._chunks: list[bytes] = []
+        self._rest: Iterator[bytes] | None = None  # None until something is taken from the body
+        body = app(environ, self._note_head)
+        self._body = [] if body is None else body
+        self.is_generator = isinstance(body, Generator)
+        if self._head is None and not isinstance(self._body, list | tuple):
+            # It starts its response with its first item, and may authenticate before that.
+            try:
+                self._rest = iter(self._body)
+                self._chunks += islice(self._rest, 1)
+            except BaseException:
+                self.close()
+                raise
 
-        def write(data: bytes) -> None:
-            head.clear()  # a body that is sent through write() can't be kept
-            send(data)
+    def keep(self, exchange: _Exchange) -> None:
+        """Keep the whole response before any of it is sent, as the client may have gone.
 
-        return write
-
-    body = app(environ, note_head)
-    close = getattr(body, "close", lambda: None)
-    try:
-        rest = iter(body)
-        if not head:  # a generator starts its response with its first item
-            chunks += islice(rest, 1)
-        has_length = bool(head) and any(name.lower() == "content-length" for name, _ in head[1])
-        size = sum(map(len, chunks))
-        if is_whole := has_length or isinstance(body, list | tuple):
+        A body that is no list and has no Content-Length is a stream, and is passed on as it comes.
+        """
+        has_length = "content-length" in [name.lower() for name, _ in (self._head or ((), ()))[1]]
+        if is_whole := has_length or isinstance(self._body, list | tuple):
+            rest = self._rest = iter(self._body) if self._rest is None else self._rest
+            size = sum(map(len, self._chunks))
             while size <= MAX_BODY and (chunk := next(rest, None)) is not None:
-                chunks.append(chunk)
+                self._chunks.append(chunk)
                 size += len(chunk)
-        _idempotency.keep(
-            run, Answer(head[0], head[1], b"".join(chunks)) if is_whole and head else None
-        )
-    except BaseException:
-        close()
-        raise
-    return _Body(chain(chunks, rest), close)
+        status, headers = self._head or ("200 OK", [])
+        answer = Answer(status, headers, b"".join(self._chunks))
+        is_whole &= self._head is not None and self._write is None  # write() has sent a part
+        exchange.keep(answer.code, answer if is_whole else None, exchange.asks_for_retry(answer))
+
+    def send(self) -> Iterable[bytes]:
+        self._pass_on()
+        if self._rest is None:
+            return self._body
+        return _Closing(chain(self._chunks, self._rest), self.close)
+
+    def close(self) -> None:
+        getattr(self._body, "close", bool)()
+
+    def _note_head(self, status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
+        self._head = (status, [*headers])
+        if self._is_passed_on:
+            return self._start_response(status, headers, *[exc_info] if exc_info else [])
+        return self._write_now
+
+    def _write_now(self, data: bytes) -> None:
+        self._pass_on()
+        if self._write is not None:
+            self._write(data)
+
+    def _pass_on(self) -> None:
+        was_passed_on, self._is_passed_on = self._is_passed_on, True
+        if self._head is not None and not was_passed_on:
+            self._write = self._start_response(*self._head)
 
 
-class _Body:
+class _Closing:
     def __init__(self, chunks: Iterator[bytes], close: Callable[[], object]) -> None:
         self._chunks = chunks
         self.close = close

@@ -8,15 +8,15 @@ from typing import Any
 from django.contrib.sessions.backends.base import SessionBase
 from django.core.signals import request_finished, request_started
 
-from .server_sessions import ServerSession
+from .server_sessions import LockState, ServerSession
 
-# Those of the request that is being served. None outside a request.
-_sessions: ContextVar["list[_Session] | None"] = ContextVar("userlock.sessions", default=None)
+# The state of the request that is being served, and then its sessions. None outside a request.
+_sessions: ContextVar[list[LockState] | None] = ContextVar("userlock.sessions", default=None)
 
 
 class _Session(ServerSession):
-    def __init__(self, session: Any, data: Mapping[str, Any]) -> None:
-        super().__init__(data)
+    def __init__(self, session: Any, data: Mapping[str, Any], so_far: LockState) -> None:
+        super().__init__(data, so_far)
         self._session = weakref.ref(session)
 
     def data(self) -> dict[str, Any] | None:
@@ -38,20 +38,19 @@ def _get_session(session: Any) -> Any:
     data = session._get_session()
     is_on_server = not type(session).__module__.endswith(".signed_cookies")
     if not is_loaded and is_on_server and (sessions := _sessions.get()) is not None:
-        sessions.append(followed := _Session(session, data))
+        sessions.append(followed := _Session(session, data, sessions[0]))
         vars(session)["save"] = followed.save
     return data
 
 
 def _on_request_started(**_: object) -> None:
     _on_request_finished()  # in case the server has not closed the last response
-    _sessions.set([])
+    _sessions.set([LockState()])
 
 
 def _on_request_finished(**_: object) -> None:
     for each in _sessions.get() or ():
-        each.is_over = True
-        each.end()
+        each.finish()
     _sessions.set(None)
 
 

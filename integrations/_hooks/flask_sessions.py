@@ -19,8 +19,9 @@ _real_open, _real_save = _interface.open_session, _interface.save_session
 
 
 class _Session(ServerSession):
-    def __init__(self, session: Any, open_again: Callable[[], Any]) -> None:
+    def __init__(self, session: Any, request: Any, open_again: Callable[[], Any]) -> None:
         super().__init__(session)
+        self._request_object = request
         self._session = weakref.ref(session)
         self._first_id = session.sid
         self._open_again = open_again
@@ -28,6 +29,9 @@ class _Session(ServerSession):
     def data(self) -> dict[str, Any] | None:
         session: dict[str, Any] | None = self._session()
         return session
+
+    def is_saved_soon(self) -> bool:
+        return not getattr(self._request_object.url_rule, "websocket", False)
 
     def load(self) -> Mapping[str, Any] | None:
         # After a login has given it a new id, the request's cookie names nothing.
@@ -38,7 +42,8 @@ class _Session(ServerSession):
 @wraps(_real_open)
 def _open_session(self: Any, app: Any, request: Any) -> Any:
     session = _real_open(self, app, request)
-    vars(session)[_ATTRIBUTE] = _Session(session, partial(_real_open, self, app, request))
+    followed = _Session(session, request, partial(_real_open, self, app, request))
+    vars(session)[_ATTRIBUTE] = vars(request)[_ATTRIBUTE] = followed
     return session
 
 
@@ -55,9 +60,8 @@ def _save_session(self: Any, app: Any, session: Any, response: Any) -> None:
 
 
 def _on_teardown(*_: object, **__: object) -> None:
-    if (followed := getattr(flask.session, _ATTRIBUTE, None)) is not None:
-        followed.is_over = True
-        followed.end()
+    if (followed := getattr(flask.request, _ATTRIBUTE, None)) is not None:
+        followed.finish()
 
 
 _interface.open_session, _interface.save_session = _open_session, _save_session

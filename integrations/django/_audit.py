@@ -8,6 +8,7 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 from .._http import METHODS, audit_lines
+from ._ninja import operations_of
 from ._routes import all_routes
 from ._settings import configuration
 from ._system_checks import is_installed
@@ -33,17 +34,20 @@ def audit(urlconf: str | None = None) -> list[tuple[str, str]]:
     """
     views = all_routes(urlconf)
     if not is_installed():
-        return sorted((f"{m} {route}", "unlocked") for route, view in views for m in _methods(view))
+        return sorted({(f"{m} {to}", "unlocked") for to, view in views for m in _methods(view)})
     rules, found, names = configuration().rules, [], []
     for route, view in views:
         listed = _methods(view)
         served = [m for m in METHODS if "*" in listed or handler_of(view, m)]
         kinds = {m: rule_for(view, m, route, rules).kind for m in [*listed, *served]}
         names += [f"{method} {route}" for method in kinds if method != "*"]
-        if "*" not in listed:  # every class answers OPTIONS, so those lines would say nothing
+        if (
+            class_of(view) and "*" not in listed
+        ):  # every class answers OPTIONS, so those lines would say nothing
             kinds.pop("OPTIONS", None)
         found += audit_lines(route, kinds)
-    return sorted(found) + rules.unmatched(names)
+    # ninja lists a path once for each of its operations.
+    return sorted({*found}) + rules.unmatched(names)
 
 
 @checks.register("userlock", checks.Tags.urls)
@@ -62,6 +66,8 @@ def check_rules(**_: object) -> list[checks.CheckMessage]:
 
 
 def _methods(view: View) -> list[str]:
+    if operations := operations_of(view):
+        return [*operations]
     names = [name.upper() for name in getattr(class_of(view), "http_method_names", ())]
     served = [name for name in names if name not in _IMPLIED and handler_of(view, name)]
     return served or ["*"]

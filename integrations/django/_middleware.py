@@ -1,41 +1,25 @@
 """The middleware: it locks just before the view, and releases when the response is closed."""
 
-import logging
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.http import (
-    FileResponse,
-    HttpRequest,
-    HttpResponse,
-    HttpResponseBase,
-    StreamingHttpResponse,
-)
+from django.core.handlers.exception import response_for_exception
+from django.http import FileResponse, HttpRequest, HttpResponseBase, StreamingHttpResponse
 
-from userlock import LockLost, UserLike
+from userlock import LockLost
 from userlock.adapter import Turn
 
-from .._guests import user_or_guest
-from .._http import Refusal, problem_for
-from . import _once
-from ._freshness import refuse_deleted_user
-from ._lost_leases import no_commit_once_lost
-from ._routes import route_of
-from ._settings import configuration
+from ._authentication import ATTRIBUTE
+from ._exchange import DjangoExchange
+from ._rest_framework import answer_to
 from ._system_checks import check_set_up
-from ._views import View, answer_to, authenticated, rule_for
+from ._views import View
 
-log = logging.getLogger("userlock")
-
-_TURN = "_userlock_turn"
-_CLEAN_UP = "_userlock_clean_up"
 _STREAM = "_userlock_stream"  # the request keeps the stream alive, as _outgoing is weak
-_UNSEEN = "_userlock_passed_as_anonymous"
 
 # The thread owns its turn while the response passes other middleware and is sent. If nobody closes
 # the response, the thread's next request calls this.
@@ -55,7 +39,8 @@ class UserLockMiddleware:
     - `URL` says where Redis is. It is required.
     - `REGION` is the region of a bare id. It is required, unless `USER` gives `(region, id)`.
     - `USER` is a function from a request to its user, or to None if it is anonymous. The default
-      gives `request.user.pk`.
+      gives `request.user.pk`. The authenticators of REST framework and django-ninja have run by
+      then. Other code that authenticates inside the view calls `get_locks().lock_request`.
     - `GUEST_COOKIE` names a cookie under which a request without a user is locked.
     - `RULES` maps globs over the names that `manage.py userlock_audit` prints to `read_only` or
       `locking(...)`.
@@ -63,8 +48,8 @@ class UserLockMiddleware:
       needs "userlock.integrations.django.tables" in INSTALLED_APPS.
     - `ONCE` makes a request that repeats an `Idempotency-Key` get the first one's response. It is
       True or a `Once`, and needs `DATABASE`.
-    - `ON_LOCKED` is called with the request between the lock and the view, to refresh rows that
-      were loaded earlier.
+    - `ON_LOCKED` is called with the request as soon as the lock is taken, to drop what a cache of
+      your own has loaded.
     - `ON_REFUSAL` is called with the request and the error, and may give a response in place of the
       429 or 503.
     - `MODE`, `WAIT`, `LEASE`, `MAX_HOLD`, `MAX_WAITERS`, `ON_UNAVAILABLE`, `REDIS_TIMEOUT`,
@@ -84,16 +69,15 @@ class UserLockMiddleware:
             end_previous()
         _outgoing.set(None)
 
-        turn = vars(request)[_TURN] = Turn()
+        exchange = vars(request)[ATTRIBUTE] = DjangoExchange(request)
         try:
-            _end_on_close(request, turn)
-            with ExitStack() as vars(request)[_CLEAN_UP]:
-                response = self._get_response(request)
-            _once.keep(request, response)
-            _outgoing.set(weakref.WeakMethod(_ending_if_unclosed(request, response, turn)))
-            _report_if_missed(request)
+            _end_on_close(request, exchange.turn)
+            with exchange.clean_up:
+                response = self._respond(exchange)
+            exchange.keep_response(response)
+            _outgoing.set(weakref.WeakMethod(_follow_body(exchange, response)))
         except BaseException:
-            turn.end()
+            exchange.turn.end()
             raise
         return response
 
@@ -104,46 +88,24 @@ class UserLockMiddleware:
 
         It returns a response if the view must not run, as for a refusal or a repeat.
         """
-        settings = configuration()
-        turn: Turn = vars(request)[_TURN]
-        route = route_of(request) if settings.rules else ""
-        rule = rule_for(view, request.method or "", route, settings.rules)
-        is_read_only = rule.kind == "read-only"
-        seen_as = request if is_read_only else authenticated(request, view, args, kwargs)
-
-        def user_of_request() -> UserLike | None:
-            if seen_as is None:
-                return None
-            user = settings.user(seen_as)
-            vars(request)[_UNSEEN] = user is None and seen_as is request
-            return user_or_guest(user, settings.locks, settings.guest_cookie, request.META)
-
+        exchange: DjangoExchange = vars(request)[ATTRIBUTE]
+        exchange.set_view(view, args, kwargs)
         try:
-            refusal = turn.take(
-                settings.locks,
-                rule,
-                user_of_request,
-                (seen_as, *args),
-                kwargs,
-                on_refusal=partial(_refuse, request),
-            )
-        except Exception as error:
-            if turn.refused or (answer := answer_to(error)) is None:
-                raise
-            return answer
-        if refusal is not None:
-            return refusal
-        if turn.leases:
-            vars(request)[_CLEAN_UP].enter_context(no_commit_once_lost(turn))
-            refuse_deleted_user(request)
-            if settings.on_locked:
-                settings.on_locked(request)
-        try:
-            return _once.start(request, turn, view, args, kwargs)
-        except Exception as error:  # as from a `once=` that reads malformed JSON
+            return exchange.run(exchange.authenticate_and_lock)
+        except Exception as error:  # as from a `USER` that reads malformed JSON
             if (answer := answer_to(error)) is None:
                 raise
             return answer
+
+    def _respond(self, exchange: DjangoExchange) -> HttpResponseBase:
+        """If `lock_request` stops the view, Django has not handled the response in its place."""
+        try:
+            response = exchange.run(partial(self._get_response, exchange.request))
+            if not getattr(response, "is_rendered", True):
+                response = response.render()  # type: ignore[attr-defined]
+            return response
+        except Exception as error:
+            return response_for_exception(exchange.request, error)
 
 
 def _end_on_close(request: HttpRequest, turn: Turn) -> None:
@@ -159,27 +121,28 @@ def _end_on_close(request: HttpRequest, turn: Turn) -> None:
     vars(request)["close"] = close_and_end
 
 
-def _ending_if_unclosed(
-    request: HttpRequest, response: HttpResponseBase, turn: Turn
-) -> Callable[[], None]:
-    """What the thread's next request does with this turn, if nobody has closed the response."""
+def _follow_body(exchange: DjangoExchange, response: HttpResponseBase) -> Callable[[], None]:
+    """Returns what the thread's next request does with this turn, if nobody has closed it."""
+    request, turn = exchange.request, exchange.turn
     is_file = isinstance(response, FileResponse) and response.file_to_stream is not None
     if is_file or not isinstance(response, StreamingHttpResponse) or not turn.leases:
+        exchange.complete()
         return turn.end
-    # A test may make another request before it reads a stream, which still needs its lock then.
-    if "_dont_enforce_csrf_checks" in vars(request) or response.is_async:  # set by the test client
+    if response.is_async:
         return turn.suspend
-    vars(request)[_STREAM] = stream = _Stream(response.streaming_content, turn)
+    vars(request)[_STREAM] = stream = _Stream(response.streaming_content, exchange)
     response.streaming_content = stream
-    return stream.cut_off
+    # A test may make another request before it reads a stream, which still needs its lock then.
+    is_test = "_dont_enforce_csrf_checks" in vars(request)  # set by the test client
+    return turn.suspend if is_test else stream.cut_off
 
 
 class _Stream:
     """A streamed body that refuses to run on once the thread's next request has ended its lock."""
 
-    def __init__(self, chunks: Any, turn: Turn) -> None:
+    def __init__(self, chunks: Any, exchange: DjangoExchange) -> None:
         self._chunks: Iterator[bytes] = iter(chunks)
-        self._turn = turn
+        self._exchange, self._turn = exchange, exchange.turn
         self._is_cut_off = False
 
     def cut_off(self) -> None:
@@ -193,23 +156,8 @@ class _Stream:
     def __next__(self) -> bytes:
         if self._is_cut_off:
             raise LockLost("this response's lock ended when its thread began another request")
-        return next(self._chunks)
-
-
-def _report_if_missed(request: HttpRequest) -> None:
-    """REST framework leaves `auth` on a request that it has authenticated."""
-    was_hidden = vars(request).get(_UNSEEN) and "auth" in vars(request)
-    if was_hidden and getattr(getattr(request, "user", None), "is_authenticated", False):
-        log.error(
-            "%r ran without its user's lock: a plain function hides a REST framework view. "
-            "Route to the view itself, or use functools.wraps",
-            request.path,
-        )
-
-
-def _refuse(request: HttpRequest, refusal: Refusal) -> HttpResponseBase:
-    on_refusal = configuration().on_refusal
-    if on_refusal and (response := on_refusal(request, refusal)) is not None:
-        return response
-    status, headers, body = problem_for(refusal)
-    return HttpResponse(body, status=status.value, headers=headers)
+        try:
+            return next(self._chunks)
+        except StopIteration:
+            self._exchange.complete()
+            raise

@@ -11,12 +11,11 @@ from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
-from userlock import LockUsageError, Once, UserLike, UserLock
+from userlock import LockUsageError, UserLike, UserLock
 from userlock.adapter import Rules
 
-from .._checks import check_arguments, check_once
-from .._guests import check_cookie_name
-from .._http import Refusal
+from .._checks import check_arguments
+from .._http import Refusal, Settings
 from ._database import Database
 
 _OF_THE_LOCK = [name.upper() for name in inspect.signature(UserLock).parameters if name != "redis"]
@@ -36,13 +35,11 @@ _IMPORTABLE = (
 
 
 class Configuration(NamedTuple):
-    locks: UserLock
+    settings: Settings
     user: Callable[[Any], UserLike | None]
     on_refusal: Callable[[HttpRequest, Refusal], HttpResponseBase | None] | None
     on_locked: Callable[[HttpRequest], object] | None
     database: Database | None
-    once: Once | None
-    guest_cookie: str | None
     rules: Rules
 
 
@@ -55,7 +52,7 @@ def get_locks() -> UserLock:
     It is the one that the middleware uses. A missing or wrong setting raises
     `ImproperlyConfigured`.
     """
-    return configuration().locks
+    return configuration().settings.locks
 
 
 def configuration() -> Configuration:
@@ -96,11 +93,10 @@ def _build(given: object) -> Configuration:
     database = None if alias is None else Database(alias)
     once = values.pop("once", False)
     guest_cookie, rules = values.pop("guest_cookie", None), Rules(values.pop("rules", None))
-    check_cookie_name(guest_cookie)
     locks = UserLock(values.pop("url"), database=database, **values)
     check_arguments(locks, user, on_refusal=on_refusal, on_locked=on_locked)
     return Configuration(
-        locks, user, on_refusal, on_locked, database, check_once(locks, once), guest_cookie, rules
+        Settings(locks, once, guest_cookie), user, on_refusal, on_locked, database, rules
     )
 
 
@@ -113,4 +109,4 @@ def _imported(value: Any) -> Any:
 @receiver(setting_changed)
 def _forget(setting: str, **_: object) -> None:
     if (old := _built.pop(setting, None)) is not None:
-        old.locks.close()
+        old.settings.locks.close()

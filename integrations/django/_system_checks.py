@@ -51,7 +51,8 @@ def _check_settings() -> Iterator[checks.CheckMessage]:
             id="userlock.W004",
         )
     authenticates = any(_AUTHENTICATION in _names_of(path) for path in settings.MIDDLEWARE)
-    if user is default_user and not authenticates and not apps.is_installed("rest_framework"):
+    has_api = apps.is_installed("rest_framework") or apps.is_installed("ninja")
+    if user is default_user and not authenticates and not has_api:
         yield checks.Warning(
             "Nothing known sets request.user, so every request may pass without a lock.",
             hint="Add AuthenticationMiddleware, or set USERLOCK['USER'].",

@@ -55,6 +55,11 @@ class Rule:
         return "scoped" if is_scoped else "locked"
 
     @property
+    def reads_arguments(self) -> bool:
+        """Whether it has an `also=` or a `once=`, which need the handler's arguments."""
+        return bool(self._also or self._once)
+
+    @property
     def _label(self) -> str:
         label: str = self._options["label"]
         return label

@@ -13,7 +13,7 @@ import werkzeug
 
 from tests.support import doors
 from userlock import LockUsageError, Once, UserLock, locking
-from userlock.integrations import _fingerprint
+from userlock.integrations._http import fingerprint
 
 pytestmark = pytest.mark.parametrize(
     ("set_up", "framework", "server_kind"),
@@ -103,7 +103,7 @@ def test_a_replay_is_the_same_response_without_a_cookie(serve, server_kind):
     headers = [("Content-Encoding", "gzip"), ("Content-Type", "image/png"), ("Link", "<é>")]
     headers += [("Link", "<b>")] * (server_kind != "django")  # which keeps one of each
     send = serve(view := counting(Reply(gzip.compress(b"\x00\xff\n" * 9), 201, headers)))
-    first, again = send(), send()
+    first, again = [send(headers={**KEY, "Accept-Encoding": "br, gzip"}) for _ in range(2)]
     assert (again.status, again.data, view.calls) == ("201 " + first.status[4:], first.data, 1)
     assert "Set-Cookie" in first.headers and "Idempotent-Replayed" not in first.headers
     kept = [each for each in first.headers if each[0] != "Set-Cookie"]
@@ -160,7 +160,7 @@ def test_the_payload_is_the_method_path_query_and_body(serve):
 
 @pytest.mark.parametrize("early", [False, True])
 def test_a_multipart_form_matches_whatever_its_boundary(serve, early, monkeypatch):
-    monkeypatch.setattr(_fingerprint, "CHUNK", 7)
+    monkeypatch.setattr(fingerprint, "CHUNK", 7)
     send = serve(counting(), early=early)
 
     def post(item="sword", content=b"\x00--" * 50):

@@ -130,10 +130,9 @@ def test_a_subclass_inherits_no_read_only_dispatch(configure):
     assert {("GET /look", "read-only"), ("POST /touch", "locked")} <= set(audit())
 
 
-def test_a_view_that_is_hidden_and_so_unlocked_is_logged(configure, caplog):
-    view = api_view()(ok)
-    configure(path("seen", view), path("hidden", lambda request: view(request)))
-    Client().get("/seen", headers=TOKEN)
-    assert "without its user's lock" not in caplog.text
-    Client().get("/hidden", headers=TOKEN)
-    assert "'/hidden' ran without its user's lock" in caplog.text
+def test_a_view_that_a_plain_function_hides_is_locked_as_it_authenticates(configure, locks):
+    view = api_view()(lambda request: Response(get_locks().require(1024).locked))
+    configure(lambda request: view(request))
+    assert Client().get("/", headers=TOKEN).json() is True
+    with Holder(locks):
+        assert Client().get("/", headers=TOKEN).status_code == 429

@@ -1,0 +1,236 @@
+"""One HTTP request's way through the lock and once, whichever framework serves it.
+
+An adapter makes an `Exchange` when the request arrives, and then:
+
+1. calls `route`, as soon as it knows the view;
+2. calls `lock` just before the view;
+3. runs `lock`, the view and whatever else may call `lock_request` through `run`;
+4. calls `keep` with the response, and ends the `turn`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, NoReturn, TypeVar
+from wsgiref.types import WSGIEnvironment
+
+from userlock import AnswerLost, KeyReused, LockUsageError, UserLike, UserLock
+from userlock.adapter import BadKey, Rule, Run, Transport, Turn
+
+from .answers import MAX_BODY, Answer, Codec, answer_for
+from .keys import idempotency_key
+from .problems import Refusal
+from .settings import Settings
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_TRY_AGAIN = (307, 308, 401, 403, 408, 409, 429)
+
+
+class Exchange(ABC, Generic[R]):
+    """`R` is the framework's response. A subclass has what is particular to its framework."""
+
+    def __init__(self, environ: WSGIEnvironment) -> None:
+        self.environ = environ
+        self.turn = Turn(is_new_request=True, on_user=self._on_user)
+        self.args: Sequence[object] = ()  # of the view, for `also=` and `once=`
+        self.kwargs: Mapping[str, object] = {}
+        self.runs: list[Run] = []  # a guest who logs in has two
+        self.is_exempt = False  # it runs no view, as a 404, and so never takes a lock
+        self.is_in_view = False  # `lock` has let it go on, and the view has not ended
+        self.is_watched = False  # it has credentials but no user, so its writes are suspect
+        self._route: tuple[Settings, Rule] | None = None
+        self._has_user = False  # and not merely a guest
+        self._can_stop = False
+        self._recover: Callable[..., Any] | None = None
+        self._instead: Callable[[], R] | None = None  # gives the response of a stopped request
+
+    @abstractmethod
+    def user(self) -> UserLike | None:
+        """Ask the application who has sent the request."""
+
+    @abstractmethod
+    def follow_body(self) -> None:
+        """Put a `Body` in place of the request's stream, before the view reads from it."""
+
+    @abstractmethod
+    def digest(self) -> bytes:
+        """Return the digest of the request's query and body."""
+
+    @abstractmethod
+    def respond(self, answer: Answer) -> R:
+        """Turn a replay or a problem document into a response."""
+
+    @abstractmethod
+    def on_refusal(self, refusal: Refusal) -> R | None:
+        """Return the application's own response to a refusal, if it has one."""
+
+    @abstractmethod
+    def recover(self, recover: Callable[..., Any]) -> R:
+        """Call a `Once`'s `recover` as if it were the view."""
+
+    def find_route(self) -> None:
+        """Call `route` if that can be done by now, as `lock_request` has come first."""
+
+    def arguments(self) -> tuple[Sequence[object], Mapping[str, object]]:
+        return self.args, self.kwargs
+
+    def may_be_guest(self) -> bool:
+        """False if the framework has rejected the request's credentials."""
+        return True
+
+    def on_error(self, error: Exception) -> R:
+        """Taking the lock has failed in some other way than by a refusal."""
+        raise error
+
+    def on_locked(self) -> None:
+        """The request has got its first lock."""
+
+    def on_key(self) -> None:
+        """The request has a key, and is no replay, so its response will be kept."""
+
+    def has_changed_session(self) -> bool:
+        return False
+
+    def route(self, settings: Settings, rule: Rule) -> None:
+        self._route = (settings, rule)
+        has_key = settings.once is not None and "HTTP_IDEMPOTENCY_KEY" in self.environ
+        if rule.kind != "read-only" and (has_key or rule.reads_arguments):
+            self.follow_body()
+
+    def run(self, step: Callable[[], T]) -> T | R:
+        """Return `step()`, or the adapter's own response if the request is stopped meanwhile."""
+        could_stop, result = self._can_stop, None
+        try:
+            self._can_stop = True
+            with self.turn.interruptible():
+                result = step()
+        finally:
+            self._can_stop = could_stop
+            self.is_in_view &= could_stop  # an outer `run` has the view
+        if (instead := self._instead) is None:
+            return result
+        self._instead, self.is_in_view = None, False
+        getattr(result, "close", bool)()  # of a view that has swallowed its interruption
+        return instead()
+
+    def lock(self) -> None:
+        """Take the lock of the user whom the application names, or of the guest."""
+        settings, rule = self._routed()
+        is_locked = rule.kind != "read-only"
+        user = self.user() if is_locked else None
+        if user is not None:
+            settings.locks.lock_request(user)
+        elif not self.turn.leases:
+            is_guest = is_locked and self.may_be_guest()
+            self._take(settings.guest_of(self.environ) if is_guest else None, is_guest=True)
+            if is_locked and not self.turn.leases and self.environ.get("HTTP_AUTHORIZATION"):
+                self.is_watched = True
+                self.turn.watch(settings.locks, rule, self._user_by_now, self.has_changed_session)
+        self.is_in_view = True
+        self._recover_if_due()
+
+    def asks_for_retry(self, response: object) -> bool:
+        """What the `Once`'s `retry_if` says of the framework's own response."""
+        return True in [run.asks_for_retry(response) for run in self.runs[-1:]]
+
+    def keep(self, status: int, answer: Answer | None, asks_for_retry: bool) -> None:
+        """Keep the response for repeats. `answer` is None for a stream."""
+        is_failure = asks_for_retry or status in _TRY_AGAIN
+        for run in self.runs:
+            if status >= 500:
+                run.end()
+            elif answer is None:
+                run.keep_nothing("it is a stream", only_if_committed=is_failure)
+            elif len(answer.body) > MAX_BODY:
+                reason = f"its body has over {MAX_BODY:,} bytes"
+                run.keep_nothing(reason, only_if_committed=is_failure)
+            else:
+                run.keep(answer, only_if_committed=is_failure)
+
+    def _routed(self) -> tuple[Settings, Rule]:
+        if self._route is None:
+            self.find_route()
+        if self._route is None:
+            raise LockUsageError(
+                "lock_request() was called before the request had a route, or in one that "
+                "no adapter covers"
+            )
+        return self._route
+
+    def _user_by_now(self) -> UserLike | None:
+        try:
+            return self.user()
+        except Exception:  # as in a teardown, where the request is gone; the write is reported
+            return None
+
+    def _on_user(self, locks: UserLock, user: UserLike) -> None:
+        if self.is_exempt:
+            return
+        settings, rule = self._routed()
+        if locks is not settings.locks:
+            raise LockUsageError("call lock_request() on the UserLock that the adapter has")
+        if rule.kind == "read-only":
+            return
+        if self._can_stop:
+            self._take(user)
+            self._recover_if_due()
+        else:  # the view has run, so a refusal is an error like any other
+            self.turn.take(locks, rule, lambda: user, *self.arguments())
+
+    def _take(self, user: UserLike | None, *, is_guest: bool = False) -> None:
+        try:
+            instead = self._take_and_look_up(user, is_guest)
+        except Exception as error:  # a view that caught this would go on without its lock
+            instead = partial(self.on_error, error)
+        if instead is not None:
+            self._stop(instead)
+
+    def _take_and_look_up(self, user: UserLike | None, is_guest: bool) -> Callable[[], R] | None:
+        """Returns what gives the response, if the view must not go on."""
+        (settings, rule), turn, was_locked = self._routed(), self.turn, bool(self.turn.leases)
+        args, kwargs = ((), {}) if user is None else self.arguments()
+        refusal: Refusal | None = turn.take(
+            settings.locks, rule, lambda: user, args, kwargs, on_refusal=lambda e: e
+        )
+        if refusal is not None:
+            return partial(self._refuse, refusal)
+        if turn.leases and not was_locked:
+            self.on_locked()
+        if self._has_user:  # the key is the first user's
+            return None
+        self._has_user = not is_guest
+        try:
+            run = turn.start_run(self._transport(settings))
+        except (BadKey, AnswerLost, KeyReused) as error:
+            return partial(self.respond, answer_for(error))
+        if run is not None and run.is_replay:
+            return partial(self.respond, run.answer)
+        if run is not None:
+            self.runs.append(run)
+            self._recover = run.recover
+            self.on_key()
+        return None
+
+    def _transport(self, settings: Settings) -> Transport:
+        get = self.environ.get
+        is_safe = get("REQUEST_METHOD") in _SAFE_METHODS
+        target = "".join([get(each, "") for each in ("REQUEST_METHOD", "SCRIPT_NAME", "PATH_INFO")])
+        key = partial(idempotency_key, None if is_safe else get("HTTP_IDEMPOTENCY_KEY"))
+        return Transport(settings.once, target, key, self.digest, Codec(self.environ), is_safe)
+
+    def _refuse(self, refusal: Refusal) -> R:
+        own = self.on_refusal(refusal)
+        return self.respond(answer_for(refusal)) if own is None else own
+
+    def _recover_if_due(self) -> None:
+        """Not before the view's turn, as `recover` needs what the hooks before the view set up."""
+        if self.is_in_view and (recover := self._recover) is not None:
+            self._recover = None
+            self._stop(partial(self.recover, recover))
+
+    def _stop(self, instead: Callable[[], R]) -> NoReturn:
+        self._instead = instead
+        self.turn.interrupt()
