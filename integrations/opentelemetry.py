@@ -1,10 +1,12 @@
-"""A listener that shows each wait for a lock in the request's trace."""
+"""A listener that shows each wait for a lock in the request's trace, and counts events."""
 
 import time
 
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 
 from userlock import Event, EventKind
+
+from ._labels import BoundedLabels
 
 __all__ = ["OpenTelemetryListener"]
 
@@ -15,13 +17,24 @@ class OpenTelemetryListener:
     """Give it to a `UserLock` as `on_event`, to see each wait in the request's trace.
 
     It adds a span `userlock.wait` under the current one, and a span `userlock.lost` for a lost
-    lease. `tracer_provider` defaults to the global one.
+    lease. The counter `userlock.events` counts every event, by its kind and its label. Both
+    providers default to the global ones.
     """
 
-    def __init__(self, tracer_provider: trace.TracerProvider | None = None) -> None:
+    def __init__(
+        self,
+        tracer_provider: trace.TracerProvider | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+    ) -> None:
         self._tracer = trace.get_tracer("userlock", tracer_provider=tracer_provider)
+        meter = metrics.get_meter("userlock", meter_provider=meter_provider)
+        self._events = meter.create_counter(
+            "userlock.events", "{event}", "What happened to requests"
+        )
+        self._bounded = BoundedLabels()
 
     def __call__(self, event: Event) -> None:
+        self._events.add(1, {"kind": event.kind.value, "label": self._bounded(event.label)})
         if event.kind in (
             EventKind.ACQUIRED,
             EventKind.FAILED_OPEN,

@@ -14,11 +14,12 @@ from prometheus_client.mmap_dict import MmapedDict
 
 from userlock import Event, EventKind
 
+from ._labels import BoundedLabels
+
 __all__ = ["PrometheusListener"]
 
 _BREAKER = "userlock_breaker_open"
 _SWEEP_INTERVAL = 10.0
-_MOST_LABELS = 500
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 7.5, 15, 60, 120)
 _ENDS_A_WAIT = (
     EventKind.OVERLAPPED,
@@ -38,7 +39,7 @@ class PrometheusListener:
     """
 
     def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
-        self._labels: set[str] = set()
+        self._bounded = BoundedLabels()
         self._events = Counter(
             "userlock_events", "What happened to requests", ["kind", "label"], registry=registry
         )
@@ -91,13 +92,6 @@ class PrometheusListener:
                     os.kill(int(file.stem.rpartition("_")[2]), 0)
                 except ProcessLookupError:
                     _close_breakers_in(file)
-
-    def _bounded(self, label: str) -> str:
-        """A label that somebody builds from an id would otherwise make series without end."""
-        if len(self._labels) < _MOST_LABELS:
-            self._labels.add(label)
-        # A lone surrogate would fail every scrape.
-        return label.encode(errors="replace").decode() if label in self._labels else "other"
 
 
 def _close_breakers_in(file: Path) -> None:

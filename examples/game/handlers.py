@@ -8,7 +8,7 @@ from game_pb2 import Buy, ClaimMail, Gift, Login, Reply, ShowProfile
 from models import Character, Item, Token
 from sqlalchemy import orm
 
-from userlock import Once, locking, read_only
+from userlock import locking, read_only
 
 PRICES = {"sword": 100, "potion": 10}
 
@@ -29,18 +29,10 @@ class Session:
 session = ContextVar("session")
 
 
-class ReplyCodec:
-    dumps = Reply.SerializeToString
-    loads = Reply.FromString
-
-
 def packet_key(command):
     """Serials start again with each login, so the token is part of the key. 0 means unset."""
     me = session.get()
     return f"{me.token}/{me.serial}" if me.serial else None
-
-
-ONCE = Once(packet_key, payload=lambda command: command.SerializeToString(), codec=ReplyCodec)
 
 
 def login(command):
@@ -60,7 +52,7 @@ def show_profile(command):
     return Reply(gold=me.gold, items=[item.name for item in me.items])
 
 
-@locking(once=ONCE)
+@locking(once=packet_key)
 def buy(command):
     me = session.get().character
     if command.item not in PRICES:
@@ -72,7 +64,7 @@ def buy(command):
     return Reply(gold=me.gold)
 
 
-@locking(once=ONCE)
+@locking(once=packet_key)
 def claim_mail(command):
     me = session.get().character
     if not me.mail:
@@ -82,7 +74,7 @@ def claim_mail(command):
     return Reply(gold=me.gold)
 
 
-@locking(once=ONCE, also=lambda command: [(session.get().region, command.recipient_id)])
+@locking(once=packet_key, also=lambda command: [(session.get().region, command.recipient_id)])
 def gift(command):
     me = session.get().character
     recipient = session.get().db.get(Character, command.recipient_id)

@@ -7,15 +7,17 @@ monkey.patch_all()
 # ruff: noqa: E402 - the patch comes first
 import argparse
 import logging
+import signal
 import tempfile
 from functools import partial
 from pathlib import Path
 
+import gevent
 import wire
 from database import new_session, open_region
 from game_pb2 import Login, Packet, Region, Reply
 from gevent.lock import Semaphore
-from gevent.pool import Pool
+from gevent.pool import Group, Pool
 from gevent.server import StreamServer
 from handlers import HANDLERS, Session, session
 from models import Token
@@ -97,7 +99,7 @@ def answer(pipeline, engines, packet):
         return Reply(error="internal error")
 
 
-def serve(pipeline, engines, connection, address):
+def serve(pipeline, engines, running, connection, address):
     """Each packet gets a greenlet, so two taps really run at once."""
     writing, greenlets = Semaphore(), Pool(32)
 
@@ -108,8 +110,15 @@ def serve(pipeline, engines, connection, address):
 
     with connection.makefile("rb") as stream:
         while (packet := wire.receive(stream, Packet)) is not None:
-            greenlets.spawn(reply_to, packet)
+            running.add(greenlets.spawn(reply_to, packet))
     greenlets.join()
+
+
+def shut_down(locks, running):
+    """Waiting packets are told to try again, and running ones finish and release their locks."""
+    if locks is not None:
+        locks.close()
+    running.join(timeout=5)  # for the last replies
 
 
 def main():
@@ -125,11 +134,14 @@ def main():
         folder = arguments.data or Path(scratch)
         engines = {name: open_region(folder / f"{name}.db") for name in REGIONS.values()}
         locks = None if arguments.no_lock else build_locks(arguments.url, engines)
-        pipeline = build_pipeline(locks)
-        server = StreamServer(("127.0.0.1", arguments.port), partial(serve, pipeline, engines))
+        running = Group()
+        handle = partial(serve, build_pipeline(locks), engines, running)
+        server = StreamServer(("127.0.0.1", arguments.port), handle)
+        gevent.signal_handler(signal.SIGTERM, server.close)  # which ends serve_forever()
         server.start()
         print("Listening on port", server.server_port, flush=True)
         server.serve_forever()
+        shut_down(locks, running)
 
 
 if __name__ == "__main__":

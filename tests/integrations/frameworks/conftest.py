@@ -3,13 +3,15 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from tests.support import PATIENCE
 from tests.support.manual import ROOT, files_in
 from tests.support.web import APPS, CREDITS
+
+collect_ignore = ["stacks"]  # these are slow, so they run only when named
 
 
 @pytest.fixture
@@ -22,7 +24,8 @@ def python(server, tmp_path):
     """Starts Python with these arguments, and ends it and its workers after the test."""
 
     def stop(process):
-        os.killpg(process.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # it has ended by itself
+            os.killpg(process.pid, signal.SIGKILL)
         process.communicate(timeout=PATIENCE)
 
     with ExitStack() as stack:

@@ -8,6 +8,7 @@ from celery.app.trace import build_tracer
 
 from tests.support import OTHER, PATIENCE, USER, is_free, until, until_queued
 from tests.support.actors import Holder, Task
+from tests.support.decorators import passing_through
 from tests.support.web import CREDITS
 from userlock import LockTimeout, LockUsageError, locking
 from userlock.integrations.celery import UserLockTask
@@ -218,3 +219,13 @@ def test_the_wait_ends_before_the_time_limit(task, locks):
 
     with Holder(locks), pytest.raises(LockTimeout):
         Task(buy, USER).result()
+
+
+def test_a_guard_above_the_tasks_decorator_is_refused(locks):
+    @Celery(set_as_current=False).task(shared=False)
+    def buy(buyer):
+        pass
+
+    for handler in (buy, passing_through(buy)):
+        with pytest.raises(LockUsageError, match="put @guard below"):
+            locks.guard(handler, user="buyer")

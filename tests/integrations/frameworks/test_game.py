@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support import PATIENCE
+from tests.support import PATIENCE, is_free, until_queued
 from tests.support.examples import FORGET_ANSWERS, repeat_until_refused, sql
 from tests.support.web import EXAMPLES
 
@@ -111,6 +111,40 @@ print(old.tap(buy=Buy(item="potion"))[0].error)
     output = subprocess.check_output([sys.executable, "-c", script], cwd=GAME, timeout=PATIENCE)
     assert output == b"logged in elsewhere\n"
     assert server.connections_made() == connections
+
+
+def test_sigterm_lets_the_running_packet_finish_and_leaves_no_lock(python, server, locks, tmp_path):
+    paused = f"""
+import server, gevent, os, sqlalchemy
+
+@sqlalchemy.event.listens_for(server.new_session, "before_commit")
+def pause(db):
+    while server.session.get().character_id and not os.path.exists({str(tmp_path / "go")!r}):
+        gevent.sleep(0.01)
+
+server.main()
+"""
+    arguments = ["--url", server.url, "--data", tmp_path]
+    game = python("-c", paused, *arguments, cwd=GAME, stdout=subprocess.PIPE)
+    script = f"""
+from client import *
+device = Device({game.stdout.readline().split()[-1]}, 1)
+for serial in 7, 8:
+    packet = Packet(region=KR, token=device.token, serial=serial, buy=Buy(item="potion"))
+    wire.send(device._connection, packet)
+for _ in range(2):
+    reply = wire.receive(device._stream, Reply)
+    print(reply.error or reply.gold, flush=True)
+"""
+    client = python("-c", script, cwd=GAME, stdout=subprocess.PIPE)
+    until_queued(locks, user=("KR", 1))
+    game.terminate()
+    assert client.stdout.readline() == "try again\n"
+    assert game.poll() is None and locks.inspect(("KR", 1)).holders
+    (tmp_path / "go").touch()
+    assert client.stdout.readline() == "90\n"
+    assert game.wait(PATIENCE) == 0 and is_free(locks, ("KR", 1))
+    assert sql(tmp_path / "KR.db", "SELECT name FROM items") == [("potion",)]
 
 
 def test_two_games_that_share_no_lock_sell_one_sword(python, tmp_path):
