@@ -26,6 +26,7 @@ collect_ignore += ["integrations/databases"]
 def pytest_addoption(parser):
     stores = ["redis", "memory", "sentinel", "cluster", "quorum"]
     parser.addoption("--store", action="append", choices=stores, help="run the contract suite only")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
 
 
 def pytest_generate_tests(metafunc):
@@ -38,7 +39,13 @@ def is_beyond_quorum(item):
     return needs and item.callspec.params["store"] == "quorum"
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --slow, as in `tox -e takeovers`")
+
+
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     if config.getoption("store"):
         items[:] = [item for item in items if "store" in item.fixturenames]
         items[:] = [item for item in items if not is_beyond_quorum(item)]

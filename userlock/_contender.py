@@ -35,3 +35,5 @@ class Inspection:
     """The holders, in the order in which they got the lock."""
     waiters: list[Contender]
     """The waiters, in the order in which they will be served."""
+    grace: float = 0.0
+    """The seconds for which a new primary, or a `Quorum`'s quarantine, still grants no lock."""

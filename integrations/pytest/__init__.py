@@ -29,7 +29,7 @@ def user_lock(request: pytest.FixtureRequest) -> Iterator["UserLock"]:
 
     name = f"test-{os.urandom(6).hex()}"
     if url := request.config.getoption("--userlock-url"):
-        locks = UserLock(url, region="test", prefix=f"GlobalUserLock:{name}")
+        locks = UserLock(url, region="test", prefix=f"GlobalUserLock:{name}", grace=0)
     else:
         locks = UserLock(f"memory://{name}", region="test")
     with locks:

@@ -26,7 +26,8 @@ def troubles(userlock, url, *more):
 def test_a_healthy_server_with_the_documented_rights(userlock, own_server):
     result = userlock("doctor", "--url", url_with_rights(own_server, RIGHTS))
     rows = [line.split()[:2] for line in result.out.splitlines()[1:]]
-    assert rows == [["ok", each] for each in ("latency", "version", "eviction", "hold", "wake-up")]
+    checks = ("latency", "grace", "version", "eviction", "hold", "wake-up")
+    assert rows == [["ok", each] for each in checks]
     assert (result.status, own_server.client.acl_log()) == (0, [])
 
 
@@ -43,7 +44,7 @@ def test_eviction_is_a_danger_once_memory_is_capped(userlock, own_server, policy
     [
         ("resetchannels", (0, {"wake-up": "warning"})),
         ("-publish", (0, {"wake-up": "warning"})),
-        ("-info", (0, {"ACL": "warning"})),
+        ("-info", (0, {"ACL": "warning", "grace": "warning"})),
         ("-scan", (0, {"ACL": "warning"})),
         ("-evalsha", (1, {"hold": "danger"})),
         ("-zadd", (1, {"hold": "danger"})),
@@ -59,6 +60,13 @@ def test_a_full_server_that_the_others_outvote(userlock, tmp_path):
     with Fleet(tmp_path, 3) as fleet:
         fleet.servers[0].client.config_set("maxmemory", 1)
         assert troubles(userlock, fleet.url) == (1, {"memory": "danger"})
+
+
+def test_a_grace_that_is_running_or_turned_off(userlock, own_server):
+    own_server.restart()
+    assert troubles(userlock, own_server.url, "--grace", 0) == (0, {"grace": "warning"})
+    result = userlock("doctor", "--url", own_server.url, "--grace", 0.5)
+    assert (result.status, "grants no lock for another" in result.out) == (0, True)
 
 
 def test_missing_replicas(userlock, server):
@@ -80,5 +88,6 @@ def test_a_server_that_refuses_time_gets_no_advice_about_acls(userlock, start_se
 
 def test_a_proxy_that_hangs_up_on_what_it_does_not_know(userlock, proxy):
     proxy.hangs_up_on = [b"\r\n%b\r\n" % each for each in (b"INFO", b"TIME", b"SCAN", b"SUBSCRIBE")]
-    assert troubles(userlock, proxy.url) == (0, {"proxy": "warning", "wake-up": "warning"})
+    warnings = dict.fromkeys(["grace", "proxy", "wake-up"], "warning")
+    assert troubles(userlock, proxy.url) == (0, warnings)
     assert "proxy without SCAN" in userlock("list", "--url", proxy.url).err

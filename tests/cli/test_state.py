@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from tests.support import KEY, OTHER, USER, until
+from tests.support import KEY, OTHER, USER, is_free, until
 from tests.support.actors import Holder, Task, visit
 from tests.support.command import USERLOCK
 from tests.support.fleets import Fleet
@@ -96,6 +96,28 @@ def test_release_frees_that_holder_only_and_wakes_the_next(userlock, server, con
         again = userlock(*command, "--url", server.url)
         assert (again.status, "does not hold" in again.err) == (1, True)
     assert (stuck.lease.lost, bystander.lease.lost) == (True, False)
+
+
+def test_status_and_list_show_a_grace(userlock, own_server):
+    own_server.restart()
+    where = ["--url", own_server.url, "--grace", 600]
+    assert "grants no lock for another" in userlock("list", *where).err
+    assert "grants no lock for another" in userlock("status", "KR:1", *where).out
+    assert 500 < json.loads(userlock("status", "KR:1", "--json", *where).out)["grace"] < 700
+
+
+@pytest.mark.parametrize("typed", ["KR:022", "KR:22"])
+def test_release_follows_both_spellings_of_a_number(userlock, server, connect, typed):
+    locks, user = connect(server.url, lease=60), ("KR", "022")
+    with Holder(locks, user, shared=True) as first, Holder(locks, user, shared=True) as second:
+        state = json.loads(userlock("status", typed, "--json", "--url", server.url).out)
+        _, stuck = state["holders"]
+        assert userlock("release", "--holder", stuck["id"], typed, "--url", server.url).status == 0
+        first.leave()
+        until(lambda: is_free(locks, ("KR", 22)))
+        if typed == "KR:022":
+            assert is_free(locks, user)
+    assert (first.lease.lost, second.lease.lost) == (False, True)
 
 
 def test_another_services_lock_is_not_released(userlock, server):

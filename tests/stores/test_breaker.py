@@ -44,7 +44,7 @@ def test_one_probe_at_a_time_closes_the_breaker_with_no_caller_paying(down, conn
     caplog.set_level("INFO", "userlock")
     locks = connect(down.url, redis_timeout=30, on_unavailable=OPEN)
     assert all(visit(locks).degraded for _ in range(5))
-    down.start()
+    down.start(is_old=True)
     until(lambda: "answers again" in caplog.text)
     assert down.connections_made() == 2  # the probe's, and this question's
     burst = [Task(visit, locks, ("KR", number)) for number in range(10)]

@@ -27,7 +27,7 @@ class RedisWorld:
     def __init__(self, server):
         self.client = server.client
         self.client.flushall()
-        self.store = backend_for(server.url, timeout=20, replicas=0).open(print)
+        self.store = backend_for(server.url, timeout=20, replicas=0, grace=0, prefix="").open(print)
         self.store._subscriber.close()  # nobody sleeps here
 
     def advance(self, seconds):

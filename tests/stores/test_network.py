@@ -49,7 +49,7 @@ def test_a_resent_release_that_finds_nothing_is_no_loss(proxy, flaky, direct, ca
 
 
 def test_a_release_resent_to_a_restarted_server_finds_the_loss(own_server, connect):
-    with connect(own_server.url).hold(USER) as lease:
+    with connect(own_server.url, grace=0).hold(USER) as lease:
         own_server.restart()
     assert lease.lost
 
@@ -169,8 +169,8 @@ def test_a_script_flush_goes_unnoticed(own_server, connect):
     assert not holder.lease.lost
 
 
-def test_after_a_restart_holders_are_lost_and_waiters_go_on(own_server, connect):
-    locks = connect(own_server.url, on_unavailable=Decision.RETRY, wait=30)
+def test_without_a_grace_a_restart_loses_holders_and_waiters_go_on(own_server, connect):
+    locks = connect(own_server.url, on_unavailable=Decision.RETRY, wait=30, grace=0)
     with Holder(locks, lease=3) as holder:
         waiter = Task(visit, locks)
         until_queued(locks)

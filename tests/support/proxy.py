@@ -22,7 +22,8 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = self._listener.getsockname()
         self.url = f"redis://127.0.0.1:{self.address[1]}/0"
-        self.connections = self.round_trips = 0
+        self.connections = self.greetings = 0
+        self.round_trips = 0  # other than those of a greeting or a watch
         self.partitioned = False
         self.delayed = []
         self.hangs_up_on = ()  # any request with one of these in it
@@ -86,7 +87,12 @@ class Proxy:
                 client.close()
                 return
             self.connections += 1
-            self._links.append(link := _Link(client, socket.create_connection(self.server.address)))
+            try:
+                link = _Link(client, socket.create_connection(self.server.address))
+            except ConnectionError:  # the server is restarting
+                client.close()
+                continue
+            self._links.append(link)
             for each in (link.client, link.server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._spawn(self._relay, link, self._pass_requests)
@@ -99,10 +105,15 @@ class Proxy:
 
     def _pass_requests(self, link):
         while data := link.client.recv(65536):
-            self.round_trips += b"INFO" not in data  # a new connection's greeting
+            is_greeting = b"}:grace" in data or b"\r\nSLOTS" in data
+            is_greeting |= b"INFO" in data and b"EVAL" not in data
+            is_watch = b"gone:watch" in data
+            self.greetings += is_greeting
+            self.round_trips += not is_greeting and not is_watch
             if any(each in data for each in self.hangs_up_on):
                 return
             is_due = self._faults and self._faults[0][2] in data and not link.drops_requests
+            is_due = is_due and not is_greeting
             fault, hang_up, _ = self._faults.pop(0) if is_due else (None, False, b"")
             if fault == "delay":
                 self.delayed.append(data)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import redis
@@ -36,8 +37,21 @@ def free_port(choices=range(10_000, 20_000)):
     raise LookupError("every port is taken")
 
 
+@cache
+def _backdating_library():
+    """The folder comes along, since it is deleted once nothing refers to it."""
+    folder = tempfile.TemporaryDirectory(prefix="userlock-tests-")
+    source, library = Path(__file__).with_name("backdate.c"), Path(folder.name, "backdate.so")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    return folder, str(library)
+
+
 class RedisServer:
-    """A real server on a free loopback port. REDIS_SERVER names another build to test against."""
+    """A real server on a free loopback port. REDIS_SERVER names another build to test against.
+
+    At first it seems to have been up for a day, and so causes no grace and no quarantine.
+    After a restart it is as young as it really is.
+    """
 
     def __init__(self, folder, *arguments, port=None, config=None):
         self.folder = folder
@@ -49,13 +63,13 @@ class RedisServer:
         self.client = self.new_client()
         self._arguments = [str(argument) for argument in arguments]
         self._log = folder / f"redis-{self.port}.log"
-        self.start()
+        self.start(is_old=not config)
 
     def new_client(self, **settings):
         settings = {"retry": Retry(NoBackoff(), 1), **settings}
         return redis.Redis("127.0.0.1", self.port, **settings)
 
-    def start(self, *more, ready=b"Ready to accept"):
+    def start(self, *more, ready=b"Ready to accept", is_old=False):
         command = [os.environ.get("REDIS_SERVER", "redis-server"), *self._config]
         command += ["--bind", "127.0.0.1", "--port", str(self.port), *self._arguments]
         if "--sentinel" in command:
@@ -63,7 +77,8 @@ class RedisServer:
         else:
             command += ["--save", "", *map(str, more)]
         with self._log.open("wb") as output:
-            self._process = subprocess.Popen(command, cwd=self.folder, stdout=output)
+            env = {**os.environ, "LD_PRELOAD": _backdating_library()[1]} if is_old else None
+            self._process = subprocess.Popen(command, cwd=self.folder, stdout=output, env=env)
         self.pid = self._process.pid
         until(lambda: ready in self.log() or self._process.poll() is not None)
         assert self._process.poll() is None, self.log()

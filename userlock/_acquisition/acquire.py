@@ -1,6 +1,7 @@
 """Taking one user's lock: the tries, and the outage policy. `retrying.py` paces them."""
 
 from collections.abc import Callable, Sequence
+from logging import INFO
 from math import inf
 from os import getpid
 
@@ -19,11 +20,21 @@ from .._mode import Mode
 from .._outage import Decision, Outage, decide
 from .._runtime.clock import now
 from .._stores import base
-from .._stores.base import Answer, Busy, Failed, Granted, StoreDown, StoreError, Unconfirmed, margin
+from .._stores.base import (
+    Answer,
+    Busy,
+    Failed,
+    Grace,
+    Granted,
+    StoreDown,
+    StoreError,
+    Unconfirmed,
+    margin,
+)
 from .._stores.waiters import Waiter
 from .acquisition import RENEWALS_PER_LEASE, Acquisition
 from .manager import LockManager
-from .refusals import busy_error, in_the_way
+from .refusals import busy_error, grace_error, in_the_way
 from .retrying import Blocked, retry
 from .states import OVER, Step
 from .wait import Wait
@@ -47,7 +58,8 @@ class Acquirer(Waiter):
         self._manager = manager
         self._acquisition = acquisition
         self._wait = wait
-        self._started, self._deadline = wait.started, wait.deadline
+        self._started = wait.started
+        self._own_turn_since = now()  # the hold's earlier users have had their own graces
         self._is_in_order = is_in_order
         self._before_sleep = before_sleep
         self.request = acquisition.request
@@ -67,16 +79,18 @@ class Acquirer(Waiter):
         waiters, token = self._manager.waiters, self.request.token
         try:
             waiters[token] = self  # first, since a wake-up can overtake the reply
-            is_known = earlier_outage is not None and now() >= self._deadline
+            is_known = earlier_outage is not None and now() >= self._wait.deadline
             # The first try is made here: tenacity would add a fifth to an uncontended hold.
             blocked = self._try(Failed(earlier_outage) if earlier_outage and is_known else None)
             if blocked:
                 pace = self._manager.retry_wait
-                blocked = retry(self._try, blocked, self._deadline, pace, self._sleep)
+                blocked = retry(self._try, blocked, self._wait, pace, self._sleep)
         finally:
             waiters.pop(token, None)
         if blocked and blocked.failure:
             raise self._unavailable(blocked.failure)
+        if blocked and blocked.is_grace:
+            raise grace_error(self._acquisition, blocked.holders, now() - self._started)
         if blocked:
             raise self._refusal(LockTimeout, blocked.holders)
 
@@ -89,7 +103,7 @@ class Acquirer(Waiter):
     def _run_regardless(self, earlier_outage: StoreError | LockUsageError | None) -> None:
         """For the modes that never wait: OBSERVE tries once, and OFF not at all."""
         acquisition, manager = self._acquisition, self._manager
-        self._deadline, self._is_in_order = self._started, None
+        self._wait.deadline, self._is_in_order = self._started, None
         if acquisition.mode is Mode.OBSERVE:
             if (blocked := self._try(Failed(earlier_outage) if earlier_outage else None)) is None:
                 return
@@ -101,7 +115,8 @@ class Acquirer(Waiter):
                 manager.table.force(acquisition)
                 self._enter()
                 return
-            acquisition.overlap = self._refusal(LockTimeout, blocked.holders)
+            if not blocked.is_grace:
+                acquisition.overlap = self._refusal(LockTimeout, blocked.holders)
             self._withdraw()
         manager.table.force(acquisition)  # where a nested hold will look for its lock
         if not acquisition.skip(self._started):
@@ -120,7 +135,7 @@ class Acquirer(Waiter):
 
         # 2. Ask the store. A try that begins past the deadline is the last, and leaves the queue.
         #    If waiting could deadlock, it does not queue until step 4 has ruled that out.
-        queue = tried_at < self._deadline and self._is_in_order is None
+        queue = tried_at < self._wait.deadline and self._is_in_order is None
         answer = self._last = known_answer or self._ask(queue)
         age = now() - acquisition.asked_at
         if is_aged := type(answer) is Granted and age >= answer.seconds / RENEWALS_PER_LEASE:
@@ -143,10 +158,14 @@ class Acquirer(Waiter):
         if acquisition.outage is not None:
             self._stop_failing_open()
 
-        # 4. The user is busy.
+        # 4. The user is busy, or a new primary is in its grace. A grace ends by itself, so waiting
+        #    for it can't deadlock.
         if type(answer) is Busy:
             if answer.queue_full:
                 raise self._refusal(QueueFull, answer.holders)
+            if answer.grace is not None:
+                self._wait_out(answer.grace)
+                return Blocked(tried_at, answer.recheck, holders=answer.holders, is_grace=True)
             self._note_blocked(answer.holders)
             recheck = answer.recheck if queue else 0
             return Blocked(tried_at, recheck, answer.will_wake, answer.holders)
@@ -178,6 +197,11 @@ class Acquirer(Waiter):
         acquisition.server = answer.server
         acquisition.in_doubt = was_in_doubt or answer.in_doubt
         return answer
+
+    def _wait_out(self, grace: Grace) -> None:
+        log_sparingly("no lock is granted for a moment, as a Redis server is new", level=INFO)
+        if self.request.waits_for_grace:
+            self._wait.extend_for(grace, self._own_turn_since)
 
     def _enter(self) -> None:
         acquisition, manager = self._acquisition, self._manager
@@ -227,7 +251,7 @@ class Acquirer(Waiter):
         acquisition = self._acquisition
         self._note_blocked(self._manager.table.describe(acquisition.name))
         ahead = self._manager.table.waiters_ahead_of(acquisition)
-        if tried_at < self._deadline and ahead >= acquisition.options.max_waiters:
+        if tried_at < self._wait.deadline and ahead >= acquisition.options.max_waiters:
             raise self._refusal(QueueFull)
         return Blocked(tried_at, base.POLL)
 

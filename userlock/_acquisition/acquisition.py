@@ -14,7 +14,18 @@ from .._runtime import native
 from .._runtime.clock import now
 from .._runtime.mutex import synchronized
 from .._runtime.process import Process
-from .._stores.base import Busy, Claim, Granted, Release, Request, StoreError, margin, needs_release
+from .._stores.base import (
+    Busy,
+    Claim,
+    Granted,
+    Reclaimed,
+    Release,
+    Renewal,
+    Request,
+    StoreError,
+    margin,
+    needs_release,
+)
 from .._user import User
 from .states import RUNNING, TRANSITIONS, State, Step
 
@@ -27,6 +38,7 @@ class Loss(Enum):
     EXPIRED = "it could not be renewed in time"
     OVERRAN = "the hold ran past max_hold"
     TAKEN = "its key was deleted or overwritten"
+    FORGOTTEN = "Redis restarted or failed over, and the lock could not be reclaimed"
     CONFLICT = "another request committed for this user, and so its own commit was refused"
     INHERITED = "it belongs to the process that this one was forked from"
 
@@ -61,6 +73,7 @@ class Acquisition:
         self.in_doubt = False  # an acquire went unanswered, and may have run or may yet
         self.outage: StoreError | LockUsageError | None = None  # under which it fails open
         self.overlap: LockBusy | None = None  # the refusal that an observer would have met
+        self.is_skipped = False  # it runs without the lock, and has not failed open
         self.blocked_by: str | None = None  # the label of the first holder in its way
         self.entered_at: float | None = None
         self.waited = 0.0
@@ -73,6 +86,7 @@ class Acquisition:
         self.max_hold_at = inf
         self.due = inf  # when the renewer should next look at it
         self._renew_at = self.ended_at = inf
+        self.primary = ""  # that has its lock, if the store can tell a new primary
         self._claim: Claim | None = None
         self._loss: Loss | None = None
 
@@ -93,6 +107,10 @@ class Acquisition:
     @property
     def fence(self) -> int:
         return self.answer.fence if isinstance(self.answer, Granted) else 0
+
+    @property
+    def is_claim_pending(self) -> bool:
+        return self._claim is not None
 
     @property
     def lasts_until(self) -> float:
@@ -123,7 +141,7 @@ class Acquisition:
             self.asked_at = entered_at
         self.due = self.max_hold_at = self.asked_at + self.options.max_hold
         if isinstance(self.answer, Granted):
-            self._claim = self.answer.claim
+            self._claim, self.primary = self.answer.claim, self.answer.primary
             self._count_on(self.asked_at, self.answer.seconds)
         if has_entered := self._step(Step.ENTER):
             self.entered_at, self.waited = entered_at, entered_at - started
@@ -133,6 +151,7 @@ class Acquisition:
     def skip(self, started: float) -> bool:
         """Start the hold without the lock, and so without clocks. False if it was cancelled."""
         if has_entered := self._step(Step.SKIP):
+            self.is_skipped = True
             self.entered_at = self.asked_at = now()
             self.waited = self.entered_at - started
         return has_entered
@@ -149,6 +168,25 @@ class Acquisition:
         if self.loss() is None and self.state is State.HELD:
             self._claim = None
             self._count_on(asked_at, seconds)
+
+    @synchronized
+    def to_reclaim(self) -> Renewal | None:
+        """What a new primary must give back, unless the hold has ended or lost its lock."""
+        # An answer that is read later must not promise more time than is reclaimed here.
+        self.confirm_claim()
+        self._claim = None
+        if self._check_clock() or self.state is not State.HELD:
+            return None
+        left = self.valid_until - now()
+        return Renewal(self.request, self.fence, left + margin(left), self.primary)
+
+    @synchronized
+    def note_reclaim(self, reclaimed: Reclaimed) -> None:
+        """No clock moves. A reply that has come too late counts for nothing: loss is final."""
+        self.primary = reclaimed.primary
+        is_held = not self._check_clock() and self.state is State.HELD
+        if is_held and reclaimed.is_in_grace and self.main is None:
+            self.unreported[EventKind.RECLAIMED] = self.unreported.get(EventKind.RECLAIMED, 0) + 1
 
     @synchronized
     def postpone(self, moment: float) -> None:

@@ -16,7 +16,7 @@ from .._runtime.worker import wait_until
 from .._stores import Backend
 from .._stores.base import Request
 from .._stores.per_server import PerServer
-from .._stores.tokens import tokens_for
+from .._stores.tokens import token_for_spelling, tokens_for
 from .._stores.waiters import waiters, wake_all
 from .._user import User
 from .acquisition import Acquisition
@@ -54,10 +54,16 @@ class LockManager:
         self.renewers = PerServer(lambda: Renewer(lambda: self.store, self.reporter, timeout))
         self.releaser = Releaser(lambda: self.store, self.renewers, self.reporter, timeout)
 
-    def new_acquisition(self, key: str, user: User, options: Options, mode: Mode) -> Acquisition:
+    def new_acquisition(
+        self, key: str, user: User, options: Options, mode: Mode, main: Acquisition | None = None
+    ) -> Acquisition:
+        """`main` is given for the key of another spelling of its id."""
         token, scope = self._tokens.new(), options.scope
+        if main is not None:
+            token = token_for_spelling(main.request.token, len(main.other_spellings))
         lease, pid = min(options.lease, options.max_hold), self._process.pid
-        request = Request(key, token, scope, options.label, lease, options.max_waiters, pid)
+        terms = (lease, options.max_waiters, pid, mode is Mode.ENFORCE)
+        request = Request(key, token, scope, options.label, *terms)
         return Acquisition(request, user, options, mode, self.address, self._process)
 
     def refuse_if_closed(self) -> None:

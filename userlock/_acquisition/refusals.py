@@ -34,6 +34,13 @@ def busy_error(
     return error
 
 
+def grace_error(acquisition: Acquisition, holders: Sequence[Contender], waited: float) -> LockBusy:
+    """For a request whose own time limit, such as a call's deadline, ends during a grace."""
+    error = busy_error(LockTimeout, acquisition, holders, waited)
+    error.args = (f"{error}, as a Redis server is new and grants no lock yet",)
+    return error
+
+
 def in_the_way(scope: Scope, holders: Sequence[Contender]) -> Sequence[Contender]:
     """If none conflicts, the request stood behind a waiter that these holders keep out."""
     conflicting = [h for h in holders if scope.conflicts_with(Scope(h.resources, h.shared))]

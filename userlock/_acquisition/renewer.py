@@ -1,4 +1,4 @@
-"""Renews the leases on one server, and notices those that are lost.
+"""Renews the leases on one server, has them reclaimed, and notices those that are lost.
 
 It runs on a native thread with a connection of its own, so a blocked gevent hub can't stop it.
 """
@@ -10,6 +10,7 @@ from .._runtime.clock import now
 from .._runtime.worker import Worker
 from .._stores.base import Renewal, Store
 from .acquisition import Acquisition, Loss
+from .reclaimer import Reclaimer
 from .reporter import Reporter
 from .states import OVER
 
@@ -25,6 +26,7 @@ class Renewer:
         self._reporter = reporter
         self._timeout = timeout
         self._watched: dict[Acquisition, None] = {}
+        self._reclaimer = Reclaimer(store, reporter)
         self._closed = False
         self._worker = Worker(self._step)
 
@@ -50,17 +52,22 @@ class Renewer:
     def _step(self) -> float | None:
         if self._closed:
             return None
-        watched, moment = list(self._watched.copy()), now()
+        next_watch = self._reclaimer.step(self._all)
+        watched, moment = self._all(), now()
         if any(each.due <= moment for each in watched):
             # Those that are nearly due go along, so that many leases need few round trips.
             due = [each for each in watched if each.due <= moment + self._length_of(each) / 20]
             self._renew_in_batches(sorted(due, key=lambda each: each.valid_until))
-        return min([each.due for each in watched], default=None)
+        return min(next_watch, *[each.due for each in watched]) if watched else None
+
+    def _all(self) -> list[Acquisition]:
+        return [*self._watched.copy()]
 
     def _renew_in_batches(self, due: list[Acquisition]) -> None:
         for start in range(0, len(due), BATCH):
             if batch := [each for each in due[start : start + BATCH] if self._needs_renewal(each)]:
                 self._renew(batch)
+                self._reclaimer.step(self._all)  # each batch can take a timeout
 
     def _needs_renewal(self, acquisition: Acquisition) -> bool:
         if loss := acquisition.loss():
@@ -78,7 +85,12 @@ class Renewer:
     def _renew(self, batch: list[Acquisition]) -> None:
         asked_at = now()
         renewals = [
-            Renewal(each.request, each.fence, min(each.request.lease, each.max_hold_at - asked_at))
+            Renewal(
+                each.request,
+                each.fence,
+                min(each.request.lease, each.max_hold_at - asked_at),
+                each.primary,
+            )
             for each in batch
         ]
         answers = self._store().renew(renewals)

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from .._events import Event, EventKind, Listener
 from .._log import log, log_sparingly
-from .._mode import Mode
 from .._runtime.application import call_in_application
 from .._runtime.blocking import may_block
 from .._runtime.clock import now
@@ -54,10 +53,10 @@ class Reporter:
 
     def report_start(self, acquisition: Acquisition) -> None:
         kind, cause = EventKind.ACQUIRED, acquisition.overlap or acquisition.outage
-        if acquisition.mode is Mode.OFF:
-            kind = EventKind.SKIPPED
-        elif acquisition.overlap is not None:
+        if acquisition.overlap is not None:
             kind = EventKind.OVERLAPPED
+        elif acquisition.is_skipped:
+            kind = EventKind.SKIPPED
         elif acquisition.outage is not None:
             kind = EventKind.FAILED_OPEN
         if kind is not EventKind.SKIPPED:
@@ -79,8 +78,13 @@ class Reporter:
         call_in_application(lambda: log.logger.error("%r lost its lock on %r: %s%s", *about))
         self._emit_with_times(EventKind.LOST, acquisition, acquisition.lost_error())
 
+    def report_reclaims(self, acquisition: Acquisition) -> None:
+        for _ in range(acquisition.unreported.pop(EventKind.RECLAIMED, 0)):
+            self._emit_with_times(EventKind.RECLAIMED, acquisition)
+
     def report_end(self, acquisition: Acquisition) -> None:
         """Safe to repeat."""
+        self.report_reclaims(acquisition)
         self.report_loss(acquisition)
         for kind in (EventKind.CONFLICTED, EventKind.COMMIT_REFUSED):
             for _ in range(acquisition.unreported.pop(kind, 0)):

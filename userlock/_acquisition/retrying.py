@@ -13,6 +13,7 @@ from .._errors import LockUsageError
 from .._runtime.clock import now
 from .._stores import base
 from .._stores.base import KEEP_ALIVE, POLL, StoreError
+from .wait import Wait
 
 RetryWait: TypeAlias = Callable[[RetryCallState], float]
 
@@ -27,6 +28,7 @@ class Blocked(NamedTuple):
     will_wake: bool = True
     holders: Sequence[Contender] = ()
     failure: StoreError | LockUsageError | None = None
+    is_grace: bool = False
 
 
 class StopAtDeadline(stop_base):
@@ -35,11 +37,11 @@ class StopAtDeadline(stop_base):
     tenacity's own stops count from its first attempt, on a clock that a user's test may freeze.
     """
 
-    def __init__(self, deadline: float) -> None:
-        self._deadline = deadline
+    def __init__(self, wait: Wait) -> None:
+        self._wait = wait
 
     def __call__(self, retry_state: RetryCallState) -> bool:
-        return _result_of(retry_state).at >= self._deadline
+        return _result_of(retry_state).at >= self._wait.deadline
 
 
 class WaitForWakeUp(wait_base):
@@ -64,20 +66,20 @@ class WaitAtMost(wait_base):
     A strategy of the user's own is asked at least twice a second, also if no try is needed.
     """
 
-    def __init__(self, pace: RetryWait | None, deadline: float) -> None:
+    def __init__(self, pace: RetryWait | None, wait: Wait) -> None:
         self._pace = _DEFAULT_PACE if pace is None else pace
         self._longest = inf if pace is None else base.KEEP_ALIVE
-        self._deadline = deadline
+        self._wait = wait
 
     def __call__(self, retry_state: RetryCallState) -> float:
         pace, recheck = self._pace(retry_state), _result_of(retry_state).recheck
-        return max(SHORTEST_SLEEP, min(pace, recheck, self._longest, self._deadline - now()))
+        return max(SHORTEST_SLEEP, min(pace, recheck, self._longest, self._wait.deadline - now()))
 
 
 def retry(
     try_again: Callable[[], Blocked | None],
     blocked: Blocked,
-    deadline: float,
+    wait: Wait,
     pace: RetryWait | None,
     sleep: Callable[[float], None],
 ) -> Blocked | None:
@@ -85,8 +87,8 @@ def retry(
     # Made for each wait, as a Retrying keeps state that greenlets can't share.
     retrying = Retrying(
         retry=retry_always,
-        stop=StopAtDeadline(deadline),
-        wait=WaitAtMost(pace, deadline),
+        stop=StopAtDeadline(wait),
+        wait=WaitAtMost(pace, wait),
         sleep=sleep,
         retry_error_callback=_result_of,
     )

@@ -3,7 +3,7 @@
 from .._errors import LockUsageError
 from .._options import Options
 from .._runtime.clock import now
-from .._stores.base import StoreError
+from .._stores.base import Grace, StoreError
 
 
 class Wait:
@@ -15,3 +15,11 @@ class Wait:
         self.deadline = min(self.started + options.wait, self.limit)
         self.outage: StoreError | LockUsageError | None = None
         """The failure under which the hold's previous user has failed open."""
+        self._extended_until = self.started
+
+    def extend_for(self, grace: Grace, since: float) -> None:
+        """Leave out of the wait what is left of `grace` from `since` on. Safe to repeat."""
+        start = max(grace.began_at, since, self._extended_until)
+        self._extended_until = max(start, grace.ends_at)
+        deadline = self.deadline + self._extended_until - start
+        self.deadline = min(max(deadline, grace.ends_at), self.limit)

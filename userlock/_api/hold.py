@@ -183,7 +183,7 @@ class Hold(Generic[T]):
         others = {each for given in spellings for each in keys_to_take(given, self._users[given])}
         unlimited = options._replace(max_waiters=MAX_COUNT)  # the plain key has the queue
         for each in sorted(others - {key}):
-            other = manager.new_acquisition(each, user, unlimited, mode)
+            other = manager.new_acquisition(each, user, unlimited, mode, main=acquisition)
             other.main, other.leases = acquisition, {acquisition}
             acquisition.other_spellings.append(other)
         lease = self._lease_on(acquisition, spellings[0], manager, holdings)

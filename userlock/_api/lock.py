@@ -147,6 +147,7 @@ class UserLock:
             timeout,
             check_count("replicas", replicas),
             check_seconds("grace", grace, may_be_zero=True),
+            self._prefix,
         )
         self._namespace = f"{self._backend.address} {self._prefix!r}"
         self._managers = Managers(

@@ -65,7 +65,8 @@ def _serve(given: argparse.Namespace, command: list[str]) -> int:
         raise LockUsageError(
             "memory:// lives inside one process, where this command can't reach it"
         )
-    with UserLock(given.url, prefix=given.prefix, replicas=getattr(given, "replicas", 0)) as locks:
+    replicas = getattr(given, "replicas", 0)
+    with UserLock(given.url, prefix=given.prefix, replicas=replicas, grace=given.grace) as locks:
         match given.verb:
             case "status":
                 return show_status(locks, given.user, as_json=given.json)
@@ -89,6 +90,7 @@ def _new_parser() -> _Parser:
         url = os.environ.get("USERLOCK_URL")
         verb.add_argument("--url", default=url, help="the Redis to use (default: $USERLOCK_URL)")
         verb.add_argument("--prefix", default="GlobalUserLock", help="(default: %(default)s)")
+        verb.add_argument("--grace", metavar="S", help="the application's, if it sets one")
         if name != "run":
             verb.add_argument("--json", action="store_true", help="print JSON, for scripts")
         if name in ("run", "doctor"):

@@ -24,11 +24,11 @@ class Child:
         self._lifeline = lifeline
         self._signals = signals
 
-    def wait(self, while_: Callable[[], bool]) -> int:
-        """Until all have ended. If `while_()` turns false first, they are stopped."""
+    def wait(self, while_: Callable[[], bool], notice: float) -> int:
+        """Until all have ended. If `while_()` turns false first, they get `notice` to end."""
         if not self._ends(while_):
             self.signal(signal.SIGTERM)
-            deadline = time.monotonic() + KILL_AFTER
+            deadline = time.monotonic() + notice
             self._ends(lambda: time.monotonic() < deadline)
             self.signal(signal.SIGKILL)
         return self._process.wait()

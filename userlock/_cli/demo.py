@@ -24,7 +24,7 @@ def run_demo(url: str | None) -> int:
             url, source = "memory://", "memory://, as no redis-server is on PATH"
         # A prefix of its own keeps the demo off real users' locks.
         prefix = f"UserLockDemo:{os.urandom(4).hex()}"
-        with UserLock(url, prefix=prefix) as locks, locks.hold(("KR", 0)):
+        with UserLock(url, prefix=prefix, grace=0) as locks, locks.hold(("KR", 0)):
             pass  # a wrong URL should fail here, before anything is printed
 
         print(f"Using {source}.")
@@ -35,9 +35,7 @@ def run_demo(url: str | None) -> int:
         except ImportError as error:
             if not (error.name or "").startswith("sqlalchemy"):
                 raise
-            print(
-                "\nScene 2 (checked commits) and 3 (once) need: pip install 'userlock[sqlalchemy]'"
-            )
+            print('\nScene 2 (checked commits) and 3 (once) need: pip install ".[sqlalchemy]"')
         else:
             balanced.append(demo_paused_holder.run(url, prefix, folder))
             balanced.append(demo_lost_reply.run(url, prefix, folder))

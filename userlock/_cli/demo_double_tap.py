@@ -71,7 +71,7 @@ def _serve(shop: Shop, url: str | None, prefix: str) -> list[Tap]:
     with ExitStack() as stack:
         handler = handle
         if url is not None:
-            locks = stack.enter_context(UserLock(url, region="KR", prefix=prefix))
+            locks = stack.enter_context(UserLock(url, region="KR", prefix=prefix, grace=0))
             handler = locks.guard(handle, user="player")
         threads = stack.enter_context(ThreadPoolExecutor(len(PLAYERS)))
         _start_together.wait(timeout=30)

@@ -39,5 +39,5 @@ def _serve(url: str, prefix: str, shop: Shop, once: str | None) -> str:
         gold_left = buy_sword(engine, player)
         return "too little gold" if gold_left is None else f"bought, {gold_left} gold left"
 
-    with UserLock(url, region="KR", prefix=prefix, database=Database(engine)) as locks:
+    with UserLock(url, region="KR", prefix=prefix, grace=0, database=Database(engine)) as locks:
         return locks.guard(buy, user="player", once=once)(PLAYER, REQUEST_ID)

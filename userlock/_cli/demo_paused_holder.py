@@ -37,7 +37,9 @@ class Server:
         """Returns the outcome, in words."""
         engine = engine_for(self.shop)
         database = Database(engine) if self.checked else None
-        with UserLock(self.url, region="KR", prefix=self.prefix, database=database) as locks:
+        with UserLock(
+            self.url, region="KR", prefix=self.prefix, grace=0, database=database
+        ) as locks:
             try:
                 with locks.hold(PLAYER, **options):
                     gold_left = buy_sword(engine, PLAYER, after_read)

@@ -5,6 +5,8 @@ import re
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from math import inf
 from typing import Any, NamedTuple
 
 from .._api.lock import UserLock
@@ -13,10 +15,13 @@ from .._scope import WHOLE_USER
 from .._stores.base import Failed, Release, Renewal, Request, Store, StoreError
 from .._stores.quorum.store import QuorumStore
 from .._stores.redis.format import channel_of
+from .._stores.redis.grace import fields_of, grace_left
+from .._stores.redis.transport.faults import fault_from
+from .._stores.redis.transport.greeting import UNGREETED, Primary
 from .._stores.redis.transport.server import Server
 from .._stores.tokens import Tokens
-from .output import print_json, print_table
-from .servers import ask, ask_if_allowed, connection_to
+from .output import in_grace, print_json, print_table
+from .servers import ask, ask_if_allowed, connection_to, primary_on
 
 OK, WARNING, DANGER = "ok", "warning", "danger"
 OLDEST_VERSION = (6, 0)
@@ -24,6 +29,8 @@ SLOW_ROUND_TRIP = 0.01
 WAKE_UP_PATIENCE = 1.0
 ACL_FIX = "grant the rights under 'ACL' in docs/operations.md"
 SERVICES_FIX = "see 'Managed services and proxies' in docs/operations.md"
+GRACE_FIX = "leave grace at its default"
+UNPROTECTED = "a restart or a failover can let a second request in beside a holder"
 REACH_FIX = "check the URL, and that the server is up, takes writes and has its replicas"
 
 
@@ -37,10 +44,12 @@ class Finding(NamedTuple):
 def run_doctor(locks: UserLock, *, as_json: bool) -> int:
     store = locks._manager().store
     servers, is_quorum = store.primaries(), isinstance(store, QuorumStore)
-    reports = [list(_check_server(server, is_quorum=is_quorum)) for server in servers]
+    reports = [list(_check_server(locks, server, is_quorum=is_quorum)) for server in servers]
     findings = [finding for report in reports for finding in report]
     if all(report[0].check == "connection" for report in reports):
         raise StoreError(findings[0].detail)
+    if is_quorum:
+        findings += _check_quarantine(locks)
     findings.append(_check_hold(locks))
     if findings[-1].level == OK and not is_quorum:
         findings.append(_check_wake_up(locks, servers[0]))
@@ -57,7 +66,7 @@ def run_doctor(locks: UserLock, *, as_json: bool) -> int:
     return 0 if is_fit else 1
 
 
-def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
+def _check_server(locks: UserLock, server: Server, *, is_quorum: bool) -> Iterator[Finding]:
     try:
         with connection_to(server) as connection:
             is_proxy = server.hangs_up_on_info  # and on TIME and SCAN, so those are not sent
@@ -65,6 +74,8 @@ def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
             times = [_timed_round_trip(connection, command) for _ in range(21)]
             about = {} if is_proxy else _info(connection)
             can_scan = not is_proxy and ask_if_allowed(connection, "SCAN", 0)
+            greet = locks._backend.greeter_for(server)
+            primary = greet and (UNGREETED if is_proxy else primary_on(connection, greet))
     except (StoreError, LockUsageError) as error:
         # A quorum lives with a minority down, and the hold shows whether it is one.
         yield Finding(WARNING if is_quorum else DANGER, "connection", str(error), REACH_FIX)
@@ -78,6 +89,8 @@ def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
     yield _finding(
         WARNING if is_slow else OK, "latency", detail, "move Redis closer, or relieve it"
     )
+    if not is_quorum:
+        yield _check_grace(server, primary)
     if is_proxy:
         detail = (
             f"{server.endpoint} hangs up on INFO, as twemproxy does. Locks work, but `list` does "
@@ -107,6 +120,32 @@ def _check_server(server: Server, *, is_quorum: bool) -> Iterator[Finding]:
         )
 
 
+def _check_grace(server: Server, primary: Primary | None) -> Finding:
+    if primary is None:
+        return Finding(WARNING, "grace", f"it is turned off, so {UNPROTECTED}", GRACE_FIX)
+    if primary.error is not None:
+        error = fault_from(primary.error, server)
+        return Finding(DANGER, "grace", f"its marker could not be read: {error}", _fix_for(error))
+    if not primary.name:
+        detail = f"{server.endpoint} hides INFO, so {UNPROTECTED}"
+        return Finding(WARNING, "grace", detail, "allow +info, or connect without a proxy")
+    if left := grace_left(primary):
+        return Finding(OK, "grace", f"{server.endpoint} {in_grace(left)}")
+    return Finding(OK, "grace", f"holders can reclaim their locks if {server.endpoint} is replaced")
+
+
+def _check_quarantine(locks: UserLock) -> Iterator[Finding]:
+    seconds = locks._manager().store.longest_grant
+    if seconds == inf:
+        yield Finding(WARNING, "grace", f"there is no quarantine, so {UNPROTECTED}", GRACE_FIX)
+        return
+    detail = f"a server that has just started has no vote for {seconds:g} s"
+    with suppress(UserLockError):  # the check of a hold reports that
+        if left := locks.inspect(("doctor", 0)).grace:
+            detail = f"the quorum {in_grace(left)}"
+    yield Finding(OK, "grace", detail)
+
+
 def _check_eviction(server: Server, about: dict[str, str]) -> Finding:
     policy = about.get("maxmemory_policy", "unknown")
     detail = f"{server.endpoint} has maxmemory-policy {policy}"
@@ -134,11 +173,8 @@ def _check_hold(locks: UserLock) -> Finding:
             steps += store.release([Release(waiter, in_doubt=True)])  # which leaves a tombstone
         if None in steps or lease.lost or locks.inspect(user).holders:
             return Finding(DANGER, "hold", "a renewal or release was refused", ACL_FIX)
-    except LockUsageError as error:
-        # Errors with another cause say what to do themselves.
-        return Finding(DANGER, "hold", str(error), ACL_FIX if "ACL" in str(error) else SERVICES_FIX)
     except (UserLockError, StoreError) as error:
-        return Finding(DANGER, "hold", str(error), REACH_FIX)
+        return Finding(DANGER, "hold", str(error), _fix_for(error))
     return Finding(OK, "hold", "took, renewed, queued for and released a lock")
 
 
@@ -165,6 +201,12 @@ def _check_wake_up(locks: UserLock, server: Server) -> Finding:
     return Finding(WARNING, "wake-up", detail, fix)
 
 
+def _fix_for(error: Exception) -> str:
+    if not isinstance(error, LockUsageError):
+        return REACH_FIX
+    return ACL_FIX if "ACL" in str(error) else SERVICES_FIX  # the others say what to do themselves
+
+
 def _new_request(key: str, tokens: Tokens) -> Request:
     return Request(key, tokens.new(), WHOLE_USER, "userlock doctor", 1, 1, os.getpid())
 
@@ -186,4 +228,4 @@ def _timed_round_trip(connection: Any, command: str) -> float:
 
 def _info(connection: Any) -> dict[str, str]:
     text = b"".join(ask_if_allowed(connection, "INFO", part) for part in ("server", "memory"))
-    return dict(re.findall(r"^(\w+):(.*)\r$", text.decode(errors="replace"), re.MULTILINE))
+    return fields_of(text)

@@ -9,6 +9,10 @@ def printable(value: object) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
 
 
+def in_grace(seconds: float) -> str:
+    return f"is new, and grants no lock for another {seconds:.1f} s while holders reclaim theirs"
+
+
 def complain(message: str) -> None:
     print(f"userlock: {printable(message)}", file=sys.stderr)
 

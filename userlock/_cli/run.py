@@ -24,7 +24,9 @@ def run_command(locks: UserLock, user: User, command: list[str], wait: float) ->
         except OSError as error:
             complain(f"could not run {command[0]!r}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
-        status = running.wait(while_=lambda: _will_last(lease))
+        # A Quorum's grants may be so short that the usual notice would never fit into one.
+        notice = min(child.KILL_AFTER, locks._manager().store.longest_grant / 3)
+        status = running.wait(lambda: _will_last(lease, notice), notice)
     lease.check()
     if status == -signal.SIGINT:  # a shell stops its loop only for a command that dies of it
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -32,12 +34,12 @@ def run_command(locks: UserLock, user: User, command: list[str], wait: float) ->
     return status if status >= 0 else 128 - status
 
 
-def _will_last(lease: Lease) -> bool:
+def _will_last(lease: Lease, notice: float) -> bool:
     """Whether there would be time to stop the command before another request can enter."""
     acquisition = lease._acquisition
     assert acquisition is not None and acquisition.entered_at is not None
     # A woken waiter counts on less at first, until its claim has been answered.
-    is_settled = now() > acquisition.entered_at + child.KILL_AFTER
-    if is_settled and acquisition.lasts_until < now() + child.KILL_AFTER:
+    is_settled = now() > acquisition.entered_at + notice
+    if is_settled and acquisition.lasts_until < now() + notice:
         acquisition.lose(Loss.EXPIRED)
     return not lease.lost

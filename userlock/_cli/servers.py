@@ -9,6 +9,7 @@ from redis.exceptions import MovedError
 
 from .._stores.redis.transport.connection import Connection
 from .._stores.redis.transport.faults import fault_from
+from .._stores.redis.transport.greeting import Greet, Primary, Question
 from .._stores.redis.transport.server import Server
 
 
@@ -31,6 +32,19 @@ def _is_one_of_several_shards(server: Server, connection: Any) -> bool:
     if b"cluster_enabled:1" not in ask_if_allowed(connection, "INFO", "cluster"):
         return False
     return b"cluster_size:1\r" not in ask_if_allowed(connection, "CLUSTER", "INFO")
+
+
+def primary_on(connection: Any, greet: Greet) -> Primary:
+    """Greet the server as a lock's own connection does, which starts its grace if it is new."""
+    step: Question | Primary = greet()
+    while isinstance(step, Question):
+        connection.send_packed_command([step.command])
+        try:
+            reply = connection.read_response()
+        except ResponseError as error:
+            reply = error
+        step = step.then(reply)
+    return step
 
 
 def ask(connection: Any, *command: object) -> Any:

@@ -11,10 +11,12 @@ from .._contender import Contender, Inspection
 from .._errors import LockUnavailable, LockUsageError
 from .._stores.base import StoreError
 from .._stores.quorum.store import QuorumStore
+from .._stores.redis.grace import grace_left
 from .._stores.redis.transport.server import Server
+from .._stores.tokens import is_same_request
 from .._user import GUEST, Guest, User
-from .output import complain, print_json, print_table, printable
-from .servers import ask, connection_to
+from .output import complain, in_grace, print_json, print_table, printable
+from .servers import ask, connection_to, primary_on
 
 WATCH_INTERVAL = 1.0
 CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -29,7 +31,9 @@ def show_status(locks: UserLock, user: User, *, as_json: bool) -> int:
         rows += [_row("waits", each) for each in state.waiters]
         print_table("STATE ID LABEL SCOPE HOST PID AGE LEFT", rows)
     else:
-        print(f"{printable(user)} is free")
+        print(f"{printable(user)} {'has no holder' if state.grace else 'is free'}")
+    if state.grace and not as_json:
+        print(f"Redis {in_grace(state.grace)}")
     return 0
 
 
@@ -63,7 +67,7 @@ def release_holder(locks: UserLock, user: User, holder_id: str, *, as_json: bool
     holders = {holder.id: holder for holder in locks.inspect(user).holders}
     if holder_id in holders and holders[holder_id].foreign:
         raise LockUsageError(f"another service holds {user}, and its lock is never touched")
-    if holder_id not in holders or not locks._manager().store.evict(locks.key(user), holder_id):
+    if holder_id not in holders or not _evict(locks, user, holder_id):
         raise LockUsageError(f"{holder_id!r} does not hold {user}; see `userlock status`")
     holder = holders[holder_id]
     if as_json:
@@ -74,6 +78,15 @@ def release_holder(locks: UserLock, user: User, holder_id: str, *, as_json: bool
         f"warning: {holder.label!r} may still be running, as pid {holder.pid} on {holder.host}"
     )
     return 0
+
+
+def _evict(locks: UserLock, user: User, holder_id: str) -> bool:
+    """A request for an id such as "022" holds the key of "22" as well."""
+    store = locks._manager().store
+    holders = [
+        (key, each.id) for key in locks._keys_of(user) for each in store.inspect(key).holders
+    ]
+    return True in [store.evict(*each) for each in holders if is_same_request(each[1], holder_id)]
 
 
 def _locked_users(locks: UserLock) -> tuple[set[User], bool]:
@@ -92,6 +105,8 @@ def _locked_users(locks: UserLock) -> tuple[set[User], bool]:
         raise failures[0]
     for each in failures:
         complain(f"warning: {each}")
+    if isinstance(store, QuorumStore) and (left := locks.inspect(("list", 0)).grace):
+        complain(f"the quorum {in_grace(left)}")
     return users, len(failures) <= may_fail
 
 
@@ -102,6 +117,9 @@ def _scan(locks: UserLock, server: Server) -> set[User]:
     with connection_to(server) as connection:
         if server.hangs_up_on_info:
             raise LockUsageError(f"{server.endpoint} is a proxy without SCAN; list its servers")
+        greet = locks._backend.greeter_for(server)
+        if greet and (left := grace_left(primary_on(connection, greet))):
+            complain(f"{server.endpoint} {in_grace(left)}")
         while cursor != b"0":
             cursor, keys = ask(connection, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
             for key in keys:

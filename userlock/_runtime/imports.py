@@ -9,7 +9,7 @@ from typing import Any
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None there forbids the import
         import_module(name)  # this waits for another thread that is halfway through it
         callback()
         return

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, final
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, final, runtime_checkable
 
 from .._contender import Contender, Inspection
 from .._errors import LockUsageError
@@ -46,6 +46,7 @@ class Request(NamedTuple):
     lease: float
     max_waiters: int
     pid: int
+    waits_for_grace: bool = True  # it queues during a grace, also if it would not wait otherwise
 
     def describe(self, age: float, time_left: float | None = None) -> Contender:
         about = (self.token, self.label, hostname.get(), self.pid)
@@ -64,6 +65,13 @@ class Offer(NamedTuple):
 
     fence: int
     ends_ms: int  # by the server's clock
+
+
+class Grace(NamedTuple):
+    """The time in which a new primary grants no lock, by our clock."""
+
+    began_at: float
+    ends_at: float  # no earlier than by the server's own clock
 
 
 class Claim(Protocol):
@@ -85,6 +93,7 @@ class Granted(NamedTuple):
     in_doubt: bool = False
     ticket: int = 0
     claim: Claim | None = None  # until the claim is confirmed, `seconds` are the reservation's
+    primary: str = ""  # names the primary that granted it, if the store can tell a new primary
 
 
 @final
@@ -99,6 +108,8 @@ class Busy(NamedTuple):
     in_doubt: bool = False
     ticket: int = 0  # its rank in the queue, with which it rejoins if its place expires
     place: Place | None = None
+    primary: str = ""
+    grace: Grace | None = None  # if that is what keeps the request out
 
 
 @final
@@ -116,6 +127,12 @@ class Renewal(NamedTuple):
     request: Request
     fence: int
     seconds: float
+    primary: str = ""  # that granted the lock, or from which it was last reclaimed
+
+
+class Reclaimed(NamedTuple):
+    primary: str  # that has the lock now
+    is_in_grace: bool  # if not, the lock was there all along, as after its slot has moved
 
 
 class Release(NamedTuple):
@@ -144,7 +161,10 @@ class Store(Protocol):
         """Take up an offer without waiting for the answer, or return None if that is not safe."""
 
     def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
-        """Extend each grant to so many seconds from now. False: it is gone. None: no answer."""
+        """Extend each grant to so many seconds from now. False: it is gone. None: no answer.
+
+        It is None also if a new primary lacks the grant, and may yet give it back.
+        """
 
     def release(self, releases: Sequence[Release]) -> list[bool | None]:
         """Give up each lock or place. False: its grant was not there. None: no answer."""
@@ -160,6 +180,17 @@ class Store(Protocol):
 
     def close(self) -> None:
         """End background work and connections. Later calls still work, and leave none open."""
+
+
+@runtime_checkable
+class Reclaiming(Protocol):
+    """A store whose grants name their primary, and which a holder can follow to a new primary."""
+
+    def watch(self, keys: Sequence[str]) -> list[str]:
+        """The name of the primary that each key has now, or "" if that could not be found out."""
+
+    def reclaim(self, renewals: Sequence[Renewal]) -> list[Reclaimed | Literal[False] | None]:
+        """Get each grant back with its fence, for so many seconds. False and None are `renew`'s."""
 
 
 def needs_release(answer: Granted | Busy | None) -> bool:

@@ -67,7 +67,7 @@ class MemoryStore:
     @not_reentrant
     def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
         now, renewed = self._clock(), list[bool | None]()
-        for request, fence, seconds in renewals:
+        for request, fence, seconds, _ in renewals:
             if entry := self._grant(request, fence, now):
                 entry.expires = max(entry.expires, now + seconds)
             renewed.append(entry is not None)

@@ -5,6 +5,8 @@ import os
 
 from .._runtime.process import PerProcess
 
+TOKEN_LENGTH = 33  # 16 digits on each side of the hyphen
+
 
 class Tokens:
     """Those of one process for one address, as written.
@@ -20,6 +22,16 @@ class Tokens:
 
     def new(self) -> str:
         return f"{self.client}-{next(self._serials)}"
+
+
+def token_for_spelling(token: str, number: int) -> str:
+    """For a further key that the request takes, as it does for an id such as "022"."""
+    return f"{token}{number:02x}"
+
+
+def is_same_request(one: str, other: str) -> bool:
+    """Another spelling's key and each try of a `Quorum` add digits to the request's token."""
+    return one[:TOKEN_LENGTH] == other[:TOKEN_LENGTH]
 
 
 _by_address: PerProcess[dict[str, Tokens]] = PerProcess(dict)

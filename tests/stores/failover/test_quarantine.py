@@ -2,57 +2,35 @@
 
 import pytest
 
-from tests.support import KEY, USER, throughout, until
+from tests.support import KEY, OTHER, USER, throughout, until
 from tests.support.actors import Holder, Task, visit
-from userlock import (
-    Decision,
-    LockTimeout,
-    LockUnavailable,
-)
-
-OPEN = Decision.FAIL_OPEN
+from tests.support.outages import OPEN
+from userlock import LockTimeout, QueueFull
 
 
-def until_mature(nodes, lease):
-    until(lambda: all(node.client.info()["uptime_in_seconds"] > lease + 1 for node in nodes))
-
-
-def test_a_restarted_server_helps_no_second_holder_among_young_ones(
-    nodes, quorum, connect, stranger
+@pytest.mark.parametrize("forgetting", [2, 3])
+def test_a_holder_that_a_majority_forgot_reads_lost_before_another_enters(
+    nodes, quorum, connect, stranger, forgetting
 ):
-    nodes[2].stop()
-    with connect(quorum).hold(USER) as lease:
-        nodes[2].start()
-        nodes[1].restart()
-        with pytest.raises(LockTimeout):
-            visit(stranger(), wait=0.3)
-        assert lease.locked
-    assert visit(stranger(), wait=0).user
-
-
-def test_a_server_seen_to_restart_is_no_founder(nodes, quorum, connect):
-    locks = connect(quorum)
-    visit(locks)
-    nodes[0].stop()
-    nodes[1].restart()
-    with pytest.raises(LockUnavailable, match="quarantine"):
-        visit(locks)
+    with Holder(connect(quorum, grace=0.6), lease=600) as first:
+        for node in nodes[:forgetting]:
+            node.stop()
+        for node in nodes[:forgetting]:
+            node.start()
+        with stranger(grace=0.6, on_unavailable=OPEN).hold(USER, wait=0) as second:
+            assert first.lease.lost and second.locked
 
 
 def test_a_restarted_server_has_no_vote_until_what_it_forgot_has_ended(
-    nodes, quorum, connect, stranger, monkeypatch
+    nodes, quorum, connect, stranger
 ):
-    monkeypatch.setattr("userlock._stores.quorum.tally.STARTED_TOGETHER", 0.5)
-    monkeypatch.setattr("userlock._stores.quorum.store.QUARANTINE", 1)
-    until_mature(nodes, lease=1)
     nodes[2].client.set(KEY, "a split vote's", px=600_000)
-    locks = connect(quorum)
-    with Holder(locks, lease=600) as first:
+    with Holder(connect(quorum, grace=0.6), lease=600) as first:
         until(lambda: nodes[2].calls("zrangebyscore"))  # it has refused
-        nodes[2].client.delete(KEY)
+        nodes[0].freeze()  # soon the only one that knows of the first holder
         nodes[1].restart()
-        nodes[0].freeze()  # the only one that knows of the first holder
-        with stranger(lease=0.2, on_unavailable=Decision.RETRY).hold(USER):
+        nodes[2].client.delete(KEY)
+        with stranger(grace=0.6, lease=0.2, on_unavailable="retry").hold(USER):
             assert first.lease.lost
         nodes[0].thaw()
 
@@ -68,11 +46,29 @@ def test_a_slow_server_is_waited_for_when_its_vote_decides(nodes, quorum, connec
     assert not request.result().degraded
 
 
-def test_a_given_quarantine_makes_no_exception(nodes, connect):
-    locks = connect(f"redis+quorum://{','.join(n.endpoint for n in nodes)}/1?quarantine=1.5")
-    with pytest.raises(LockUnavailable, match=r"quarantine for 1\.5 s"):
-        visit(locks)
-    assert visit(locks, on_unavailable=Decision.RETRY).user
+def test_the_quarantine_is_the_grace_unless_it_is_given(nodes, connect):
+    url = f"redis+quorum://{','.join(node.endpoint for node in nodes)}/1"
+    nodes[0].restart()
+    assert connect(url, grace=600).inspect(USER).grace == 0  # the others make a majority
+    nodes[1].restart()
+    assert 500 < connect(url, grace=600).inspect(USER).grace <= 600
+    assert 200 < connect(f"{url}?quarantine=300", grace=600).inspect(USER).grace <= 300
+    assert visit(connect(url, grace=0), wait=0).user
+
+
+def test_requests_wait_it_out_as_they_do_a_grace(nodes, quorum, connect):
+    for node in nodes:
+        node.restart()
+    kinds, locks = [], connect(quorum, grace=600, on_unavailable=OPEN)
+    observer = connect(quorum, grace=600, mode="observe", on_event=lambda e: kinds.append(e.kind))
+    visit(observer, ("US", 1))
+    assert kinds == ["skipped"]
+
+    waiters = [Task(visit, locks, wait=0), Task(visit, locks, OTHER, max_waiters=0)]
+    throughout(0.2, lambda: not any(each.done for each in waiters))
+    with pytest.raises(QueueFull):
+        visit(locks, OTHER, max_waiters=0)
+    locks.close()
 
 
 def test_a_long_hold_outlives_a_restart_of_each_server_in_turn(nodes, quorum, connect, stranger):

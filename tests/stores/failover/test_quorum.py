@@ -28,7 +28,7 @@ def holding(nodes):
     return [node.client.exists(KEY) for node in nodes]
 
 
-def test_fresh_servers_serve_at_once(nodes, quorum, connect, stranger):
+def test_a_hold_is_renewed_and_released_on_every_server(nodes, quorum, connect, stranger):
     locks = connect(quorum)
     with locks.hold(USER, wait=0, lease=0.5, label="buy") as lease:
         assert (lease.locked, lease.fence) == (True, None)
@@ -86,7 +86,7 @@ def test_a_frozen_minority_is_not_waited_for_and_is_tidied_up_later(nodes, quoru
 
 def test_a_grant_that_a_node_makes_after_its_timeout_is_given_back(nodes, quorum, connect):
     locks = connect(quorum, redis_timeout=0.2, lease=600)
-    visit(locks)
+    until(lambda: visit(locks) and nodes[0].calls("del"))
     nodes[0].freeze()
     visit(locks)
     throughout(0.5, lambda: is_free(locks))
@@ -229,9 +229,10 @@ def test_a_refusal_by_a_minority_is_logged_and_by_a_majority_raised(nodes, conne
 
 def test_a_quorum_must_know_who_votes(nodes, connect):
     twice = Quorum([nodes[0].url, nodes[0].url.replace("127.0.0.1", "localhost"), nodes[1].url])
-    assert_never_fails_open(connect(twice), "same server")
     blind = Quorum([url_with_rights(node, f"{RIGHTS} -info") for node in nodes])
     assert_never_fails_open(connect(blind), "INFO")
+    nodes[1].stop()  # or it could make a true majority before the twin has answered
+    assert_never_fails_open(connect(twice), "same server")
 
 
 @pytest.mark.parametrize(

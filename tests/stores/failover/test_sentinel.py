@@ -79,13 +79,13 @@ def test_a_dead_primary_is_an_outage_until_it_is_replaced(start_fleet, connect):
     assert is_free(locks)
 
 
-def test_a_holder_whose_grant_was_not_replicated_is_told(fleet, connect):
-    locks, old = connect(fleet.url), fleet.primary()
+def test_without_a_grace_a_holder_whose_grant_was_not_replicated_is_told(fleet, connect):
+    locks, old = connect(fleet.url, grace=0), fleet.primary()
     cut_replication(old)
     with locks.hold(USER) as forgotten:
         fleet.fail_over()
         old.stop()  # the release is sent into a dead connection first
-        assert Task(visit, connect(fleet.url), wait=0).result().fence > forgotten.fence
+        assert Task(visit, connect(fleet.url, grace=0), wait=0).result().fence > forgotten.fence
     assert forgotten.lost
 
 

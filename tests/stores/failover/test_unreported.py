@@ -26,7 +26,7 @@ def test_a_replaced_primary_answers_the_release_of_a_process_that_has_not_heard(
         with uninformed.hold(USER) as first:
             sentinel.partitioned = True  # which draws out the 0.1 s until it would ask again
             fleet.fail_over()
-            second = Task(visit, connect(fleet.url), wait=0).result()
+            second = Task(visit, connect(fleet.url, grace=0.1), wait=0).result()
             assert first.locked
         assert not first.lost and not second.lost
         with pytest.raises(LockUnavailable, match="too few replicas"):
@@ -34,7 +34,7 @@ def test_a_replaced_primary_answers_the_release_of_a_process_that_has_not_heard(
 
 
 def test_a_process_that_has_heard_is_told_though_the_old_primary_answers(fleet, connect):
-    locks, old = connect(fleet.url, lease=60), fleet.primary()
+    locks, old = connect(fleet.url, lease=60, grace=0), fleet.primary()
     cut_replication(old)
     with locks.hold(USER) as first:
         fleet.fail_over()

@@ -15,8 +15,8 @@ from ..redis.transport.urls import several_in
 class Quorum:
     """An odd number (3 or more) of independent Redis servers, to give to `UserLock`.
 
-    A server that has just started may have forgotten a lock, so its vote is in doubt for 15
-    seconds. With `quarantine`, it has no vote at all for that many seconds. See docs/operations.md.
+    A server that has just started may have forgotten a lock, so it has no vote for `quarantine`
+    seconds, which by default are the lock's `grace`. See docs/operations.md.
     """
 
     def __init__(

@@ -4,6 +4,8 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -12,7 +14,7 @@ from ..._runtime.clock import now
 from ..._runtime.completion import Completion
 from ..._scope import WHOLE_USER
 from .. import base
-from ..base import Answer, Busy, Failed, Granted, Offer, OnBreaker, Release, Renewal, Request
+from ..base import Answer, Busy, Failed, Grace, Granted, Offer, OnBreaker, Release, Renewal, Request
 from ..memory import memory_store
 from ..redis.calls import EvictCall, InspectCall
 from ..redis.transport.server import Server
@@ -20,8 +22,6 @@ from .tally import Tally, Vote
 from .voter import LAGS_AFTER, Ballot, Job, Voter
 
 T = TypeVar("T", bound=Tally)
-
-QUARANTINE = 15.0  # not the lease, which may differ between the holder and the next to ask
 
 _random = random.SystemRandom()  # forked workers and seeded programs must not retry in step
 
@@ -39,26 +39,26 @@ class _HeldElsewhere:
 class _Candidate:
     """What the store keeps of one request, from its first acquire to its release."""
 
-    __slots__ = ("ballots", "held_elsewhere", "is_doubtful", "local_answer", "request")
+    __slots__ = ("ballots", "held_elsewhere", "local_answer", "request")
 
     def __init__(self, request: Request, held_elsewhere: _HeldElsewhere) -> None:
         self.request = request._replace(scope=WHOLE_USER)
         self.held_elsewhere = held_elsewhere
         self.local_answer: Granted | Busy | None = None  # the last, from this process's queue
         self.ballots: list[Ballot] = []  # of the present try, one for each voter
-        self.is_doubtful = False  # it won with votes from quarantine
 
 
 class QuorumStore:
     """A user's requests queue inside the process, and only the first of them asks the voters."""
 
     def __init__(
-        self, address: str, nodes: Sequence[Server], quarantine: float | None, on_breaker: OnBreaker
+        self, address: str, nodes: Sequence[Server], quarantine: float, on_breaker: OnBreaker
     ) -> None:
         self._voters = [Voter(node, on_breaker) for node in nodes]
-        self._is_strict = quarantine is not None
+        self._quarantine = quarantine
         # A longer grant would outlast the quarantine of a server that forgot it.
-        self.longest_grant = self._quarantine = quarantine or QUARANTINE
+        self.longest_grant = quarantine or inf
+        self._grace: Grace | None = None  # the quarantine that the last vote met
         self._local_queue = memory_store(f"\0{address}")
         self._candidates: dict[str, _Candidate] = {}  # by token
         self._held_elsewhere: WeakValueDictionary[str, _HeldElsewhere] = WeakValueDictionary()
@@ -69,39 +69,44 @@ class QuorumStore:
             shared = self._held_elsewhere.setdefault(request.key, _HeldElsewhere())
             candidate = self._candidates[request.token] = _Candidate(request, shared)
         held_elsewhere, before = candidate.held_elsewhere, candidate.local_answer
-        local = candidate.local_answer = self._local_queue.acquire(candidate.request, queue, before)
+        grace = self._grace if self._grace and now() < self._grace.ends_at else None
+        stays = request.waits_for_grace if grace else queue
+        local = candidate.local_answer = self._local_queue.acquire(candidate.request, stays, before)
         if isinstance(local, Busy):
             # The request ahead in this process may only be trying.
             holders = held_elsewhere.holders if held_elsewhere else local.holders
-            is_held = bool(held_elsewhere)
-            return local._replace(is_queued=True, held_elsewhere=is_held, holders=holders)
+            local = local._replace(is_queued=True, holders=holders)
+            is_held = bool(held_elsewhere or grace)
+            return local._replace(held_elsewhere=is_held, grace=grace)
         if isinstance(before, Busy) and queue:
             # Were it to follow its predecessor at once, no other process would ever find a gap.
             return _try_later(candidate)
 
         vote = self._put_to_vote(candidate)
+        self._grace = vote.grace
         has_majority = len(vote.answered) >= vote.majority
         if vote.is_held_elsewhere() and not vote.is_won():
-            held_elsewhere.until, held_elsewhere.holders = now() + self._quarantine, vote.holders()
+            held_elsewhere.until = now() + max(request.lease, self._quarantine)
+            held_elsewhere.holders = vote.holders()
         elif has_majority:
             held_elsewhere.until = 0.0
         if vote.is_won():
-            candidate.is_doubtful = not vote.is_certain
             return Granted(fence=0, seconds=min(request.lease, self.longest_grant))
         self._give_back(candidate)
-        if vote.is_opposed and has_majority:
+        if vote.grace is not None:
+            return _wait_out(vote.grace, request, vote.holders())
+        if has_majority:
             return _try_later(candidate, vote.holders())
         # Those behind it in this process have policies of their own to ask.
         self._local_queue.release([Release(request)])
-        error = self._in_quarantine() if has_majority else vote.failure()
-        return Failed(error, in_doubt=True, held_elsewhere=bool(held_elsewhere))
+        return Failed(vote.failure(), in_doubt=True, held_elsewhere=bool(held_elsewhere))
 
     def claim(self, request: Request, queued: Busy, offer: Offer) -> None:
         """Its wake-ups carry no offer."""
 
     def renew(self, renewals: Sequence[Renewal]) -> list[bool | None]:
         completion, asked = Completion(), []
-        for request, _, seconds in renewals:
+        for request, _, seconds, _ in renewals:
             candidate = self._candidates.get(request.token)  # None if its release has overtaken
             if candidate and isinstance(local := candidate.local_answer, Granted):
                 self._local_queue.renew([Renewal(request, local.fence, seconds)])
@@ -112,7 +117,7 @@ class QuorumStore:
         verdicts = [bool(jobs) and self._verdict(completion, jobs, patient_until) for jobs in asked]
         # A majority has just confirmed that nobody else can hold the user, so it is safe to take
         # the other servers too. Without them, restarts one at a time would wear the majority down.
-        for (request, _, seconds), is_held in zip(renewals, verdicts, strict=True):
+        for (request, _, seconds, _), is_held in zip(renewals, verdicts, strict=True):
             for voter, ballot in self._pairs(self._candidates.get(request.token)):
                 if is_held:
                     voter.retake(ballot, seconds, completion.parker)
@@ -124,11 +129,9 @@ class QuorumStore:
         asked = [self._withdraw(candidate, completion) for candidate in candidates]
         self._local_queue.release(releases)
         found: list[bool | None] = []  # never None, as each voter has a backlog of its own
-        for release, candidate, jobs in zip(releases, candidates, asked, strict=True):
+        for release, jobs in zip(releases, asked, strict=True):
             self._candidates.pop(release.request.token, None)
-            # Among servers in quarantine, a single one that still has the key blocks the next hold.
-            hear_all = candidate is not None and candidate.is_doubtful
-            found.append(bool(jobs) and self._verdict(completion, jobs, 0, hear_all) is not False)
+            found.append(bool(jobs) and self._verdict(completion, jobs, 0) is not False)
         return found
 
     def inspect(self, key: str) -> Inspection:
@@ -138,7 +141,9 @@ class QuorumStore:
         holders = {each.id: each for each in seen if votes[each.id] + unheard >= tally.majority}
         here = self._local_queue.inspect(key)
         trying = [each for each in here.holders if not any(h.startswith(each.id) for h in holders)]
-        return Inspection(list(holders.values()), trying + here.waiters)
+        grace = tally.quarantine(self._quarantine, moment := now())
+        left = grace.ends_at - moment if grace else 0.0
+        return Inspection(list(holders.values()), trying + here.waiters, left)
 
     def evict(self, key: str, holder_id: str) -> bool:
         tally = self._ask_all(lambda: EvictCall(key, holder_id))
@@ -154,12 +159,6 @@ class QuorumStore:
         for voter in self._voters:
             voter.close()
 
-    def _in_quarantine(self) -> base.StoreDown:
-        return base.StoreDown(
-            "too few of the quorum's servers can vote: one that has just started may have "
-            f"forgotten a lock, and is in quarantine for {self._quarantine:g} s"
-        )
-
     def _ask_all(self, make: Callable[[], InspectCall | EvictCall]) -> Tally:
         completion = Completion()
         jobs = [voter.ask(make, completion.parker) for voter in self._voters]
@@ -174,13 +173,10 @@ class QuorumStore:
             token = candidate.request.token + os.urandom(4).hex()
             request = candidate.request._replace(token=token)
             candidate.ballots = [Ballot(request) for _ in self._voters]
-        completion, young_since = Completion(), now() - self._quarantine
+        completion, asked_at = Completion(), now()
         jobs = [voter.acquire(each, completion.parker) for voter, each in self._pairs(candidate)]
-        return _wait_for(
-            completion,
-            lambda: Vote(self._voters, jobs, young_since, strict=self._is_strict),
-            Vote.is_decided,
-        )
+        count = partial(Vote, self._voters, jobs, self._quarantine, asked_at)
+        return _wait_for(completion, count, Vote.is_decided)
 
     def _give_back(self, candidate: _Candidate) -> None:
         """Release what a lost vote has taken, and wait for the voters that had granted it."""
@@ -203,7 +199,6 @@ class QuorumStore:
         completion: Completion,
         jobs: Sequence[Job],
         patient_until: float,
-        hear_all: bool = False,
     ) -> bool | None:
         """What a majority says of a grant: True that it is there, False that it is not.
 
@@ -211,7 +206,7 @@ class QuorumStore:
         """
 
         def is_decided(tally: Tally) -> bool:
-            if max(tally.count(True), tally.count(False)) >= tally.majority and not hear_all:
+            if max(tally.count(True), tally.count(False)) >= tally.majority:
                 return True
             return tally.has_heard_all() if now() < patient_until else tally.is_complete()
 
@@ -235,3 +230,10 @@ def _try_later(candidate: _Candidate, holders: Sequence[Contender] = ()) -> Busy
         will_wake=False,
         holders=holders,
     )
+
+
+def _wait_out(grace: Grace, request: Request, holders: Sequence[Contender]) -> Busy:
+    """The request asks again meanwhile, to keep its turn in the process and hear older servers."""
+    left = grace.ends_at - now() + _random.uniform(0, base.POLL)
+    recheck = min(left, base.KEEP_ALIVE, request.lease / 3)
+    return Busy(True, recheck, held_elsewhere=True, holders=holders, grace=grace)

@@ -1,14 +1,11 @@
 """Counting the voters' answers."""
 
 from collections.abc import Sequence
-from math import inf
 
 from ..._contender import Contender
 from ..._errors import LockUsageError
-from ..base import Busy, Granted, StoreDown, StoreError
+from ..base import Busy, Grace, Granted, StoreDown, StoreError
 from .voter import Job, Voter
-
-STARTED_TOGETHER = 3.0  # seconds; a server's age is known to within two
 
 
 class Tally:
@@ -45,6 +42,9 @@ class Tally:
         failure.__cause__ = cause.__cause__
         return failure
 
+    def quarantine(self, seconds: float, asked_at: float) -> Grace | None:
+        return _quarantine_of(self.answered, self.majority, seconds, asked_at)
+
     def is_held_elsewhere(self) -> bool:
         return True in [
             isinstance(j.answer, Busy) and j.answer.held_elsewhere for j in self.answered
@@ -55,45 +55,46 @@ class Tally:
 
 
 class Vote(Tally):
-    """The answers to an acquire. A server started after `young_since` may have forgotten one."""
+    """The answers to an acquire that was asked at `asked_at`."""
 
     def __init__(
-        self, voters: Sequence[Voter], jobs: Sequence[Job], young_since: float, *, strict: bool
+        self, voters: Sequence[Voter], jobs: Sequence[Job], quarantine: float, asked_at: float
     ) -> None:
         super().__init__(voters, jobs)
         if len({job.run_id for job in self.answered}) < len(self.answered):
             raise LockUsageError("two nodes of this Quorum are the same server")
-        self._strict = strict
         self._grants = [job for job in self.answered if isinstance(job.answer, Granted)]
-        self._young = [job for job in self._grants if _start_of(job) > young_since]
         self.is_opposed = len(self._grants) < len(self.answered)
-        self.is_certain = len(self._grants) - len(self._young) >= self.majority
+        self._is_outvoted = len(self.answered) - len(self._grants) >= self.majority
+        has_the_votes = len(self._grants) >= self.majority
+        voting = self._grants if has_the_votes else self.answered
+        grace = _quarantine_of(voting, self.majority, quarantine, asked_at)
+        self._is_won = has_the_votes and grace is None
+        self.grace = None if self._is_outvoted else grace
 
     def is_won(self) -> bool:
-        if self.is_certain:
-            return True
-        if self._strict or self.is_opposed:
-            return False
-        # A holder has a majority, so unless a majority forgot it, somebody would have said no.
-        if len(self._grants) == self.size:
-            return True
-        # Servers that all started together are a new quorum, which had no holder to forget.
-        founded = min(map(_start_of, self._grants), default=inf) + STARTED_TOGETHER
-        late = [job for job in self._young if job.was_restarted or _start_of(job) > founded]
-        return len(self._grants) - len(late) >= self.majority and self.is_complete()
+        return self._is_won
 
     def holders(self) -> list[Contender]:
         refusals = [job.answer for job in self.answered if isinstance(job.answer, Busy)]
         return list({each.id: each for busy in refusals for each in busy.holders}.values())
 
     def is_decided(self) -> bool:
-        is_outvoted = len(self.answered) - len(self._grants) >= self.majority
-        if self.is_won() or is_outvoted:
+        if self._is_won or self._is_outvoted:
             return True
-        # Where young servers keep it from winning, a slow one's vote is worth waiting for.
+        # Where young servers keep the request from winning, a slow one's vote is worth waiting for.
         needs_the_rest = len(self.answered) >= self.majority and not self.is_opposed
         return self.has_heard_all() if needs_the_rest else self.is_complete()
 
 
-def _start_of(job: Job) -> float:
-    return inf if job.started_by is None else job.started_by
+def _quarantine_of(
+    jobs: Sequence[Job], majority: int, seconds: float, asked_at: float
+) -> Grace | None:
+    """The time for which too few of these servers could vote, if `asked_at` is within it.
+
+    A server that has just started may have forgotten a lock.
+    """
+    starts = sorted([job.started_by for job in jobs if job.started_by is not None])
+    if not seconds or len(starts) < majority or starts[majority - 1] + seconds <= asked_at:
+        return None
+    return Grace(starts[majority - 1], starts[majority - 1] + seconds)

@@ -53,7 +53,6 @@ class Job:
         self.error: StoreError | LockUsageError | None = None
         self.run_id = ""
         self.started_by: float | None = None
-        self.was_restarted = False
 
     def finish(self, error: StoreError | LockUsageError | None = None) -> None:
         self.error, self.done = error, True
@@ -71,7 +70,7 @@ class Voter:
         self._jobs: deque[Job] = deque()
         self._backlog = ReleaseBacklog()
         self._silent_since = inf
-        self._first_run_id = self._last_refusal = ""
+        self._last_refusal = ""
         self._is_sending = self._closed = False
         self._worker = Worker(
             self._step, on_thread_end=self._multiplexer.disconnect, on_process_exit=self._drain
@@ -172,7 +171,6 @@ class Voter:
         self._multiplexer.exchange(batch)
         if False in [isinstance(call.reply, RedisError) for call in batch]:
             self._silent_since = inf
-            self._first_run_id = self._first_run_id or self._connection.run_id
         self._backlog.record(owed, [call.result() for call in retries], is_last_try=is_last_try)
         # The ballots come before anything that logs, since a log handler may raise.
         for job, call in calls.items():
@@ -184,7 +182,6 @@ class Voter:
             job.run_id = self._connection.run_id
             # If the connection broke during the batch, the age is that of a later process.
             job.started_by = self._connection.started_by
-            job.was_restarted = job.run_id != self._first_run_id
             job.finish(self._error_of(call))
 
     def _update(self, ballot: Ballot, call: Call, answer: object) -> None:

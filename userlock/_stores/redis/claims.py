@@ -34,10 +34,10 @@ def send_claim(
     if (seconds := _time_reserved(queued, offer)) < SHORTEST_RESERVATION:
         return None
     call = RenewCall(Renewal(request, offer.fence, request.lease))
-    if not multiplexer.post(call):
+    if not multiplexer.post(call, queued.primary):
         return None
     seconds, claim = min(seconds, request.lease), SentClaim(call, multiplexer)
-    return Granted(offer.fence, seconds, queued.server, ticket=queued.ticket, claim=claim)
+    return Granted(offer.fence, seconds, queued.server, False, queued.ticket, claim, queued.primary)
 
 
 def _time_reserved(queued: Busy, offer: Offer) -> float:

@@ -17,8 +17,13 @@ FOREIGN = Contender(id="foreign", label="foreign", host=None, pid=None, age=None
 
 def keys_of(key: str, token: str) -> tuple[str, ...]:
     """The KEYS of every script. The braces keep them all in the key's cluster slot."""
-    helper = f"{{{key}}}:"
-    return key, f"{helper}queue", f"{helper}alive", f"{helper}fence", f"{helper}gone:{token}"
+    tag = f"{{{key}}}:"
+    return key, f"{tag}queue", f"{tag}alive", f"{tag}fence", f"{tag}gone:{token}", f"{tag}reclaimed"
+
+
+def marker_key(prefix: str, number: int) -> str:
+    """Where a primary keeps its grace. `number` chooses the cluster slot."""
+    return f"{{{prefix}:{number}}}:grace"
 
 
 def milliseconds(seconds: float) -> int:

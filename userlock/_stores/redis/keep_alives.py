@@ -37,6 +37,7 @@ class Kept:
     request: Request
     waiter: Waiter
     server: str
+    primary: str
     kept_at: float
     recheck_at: float  # when a holder or a place that is in its way may have expired
     held_elsewhere: bool
@@ -60,7 +61,8 @@ class KeepAlives:
         if (waiter := self.waiters.get(request.token)) is None or queued.place is None:
             return queued
         kept_at, recheck_at = queued.place.kept_at, now() + queued.recheck
-        kept = Kept(request, waiter, queued.server, kept_at, recheck_at, queued.held_elsewhere)
+        where = (queued.server, queued.primary)
+        kept = Kept(request, waiter, *where, kept_at, recheck_at, queued.held_elsewhere)
         self.places[request.token] = kept
         sender = self._senders[queued.server]
         sender.watch(kept)
@@ -154,7 +156,8 @@ class _Sender:
         recheck_at = now() + result.recheck  # for each, as a woken waiter may give up
         for number, kept in enumerate(batch):
             kept.held_elsewhere = result.held_elsewhere
-            if number in result.gone:  # the waiter has a reservation, or must queue again
+            # The waiter has a reservation, must queue again, or has yet to hear of a grace.
+            if number in result.gone or kept.primary != call.primary.name:
                 _hand_back(kept)
             else:
                 kept.place, kept.kept_at = result.place, result.place.kept_at

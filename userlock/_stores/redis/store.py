@@ -3,13 +3,22 @@
 import time
 from collections.abc import Sequence
 from math import inf
+from typing import Literal
 
 from ..._contender import Inspection
 from ..._runtime.clock import now
-from ..base import POLL, Answer, Busy, Failed, Granted, Offer, Release, Renewal, Request
-from .calls import AcquireCall, EvictCall, InspectCall, ReleaseCall, RenewCall
+from ..base import POLL, Answer, Busy, Failed, Granted, Offer, Reclaimed, Release, Renewal, Request
+from .calls import (
+    AcquireCall,
+    EvictCall,
+    InspectCall,
+    ReclaimCall,
+    ReleaseCall,
+    RenewCall,
+    WatchCall,
+)
 from .claims import send_claim
-from .keep_alives import KeepAlives
+from .keep_alives import KeepAlives, interval
 from .transport.faults import is_outage
 from .transport.node import Node
 from .transport.router import Router
@@ -42,12 +51,16 @@ class RedisStore:
             return answer
         if isinstance(answer, Busy) and answer.is_queued:
             self._subscriber.expect(call.server)
+            if answer.grace is not None:  # nobody announces its end, so the waiter asks for itself
+                return answer._replace(recheck=min(answer.recheck, interval()))
             return self._keep_alives.keep(request, answer)
         if kept and isinstance(answer, Failed):
             return answer._replace(held_elsewhere=kept.held_elsewhere)
         return answer
 
     def claim(self, request: Request, queued: Busy, offer: Offer) -> Granted | None:
+        if queued.grace is not None:  # only a process that knows no grace can have made this offer
+            return None
         if kept := self._keep_alives.places.get(request.token):
             kept.is_asking = kept.has_offer = True
             queued = queued._replace(place=kept.place) if kept.place else queued
@@ -61,6 +74,19 @@ class RedisStore:
         calls = [*map(RenewCall, renewals)]
         self._servers.exchange(calls)
         return [*map(RenewCall.result, calls)]
+
+    def watch(self, keys: Sequence[str]) -> list[str]:
+        addresses = [*map(self._servers.address_of, keys)]
+        a_key_at = dict(zip(addresses, keys, strict=True))
+        calls = {address: WatchCall(key) for address, key in a_key_at.items()}
+        self._servers.exchange([*calls.values()])
+        found = {address: call.result() for address, call in calls.items()}
+        return [found[address] for address in addresses]
+
+    def reclaim(self, renewals: Sequence[Renewal]) -> list[Reclaimed | Literal[False] | None]:
+        calls = [*map(ReclaimCall, renewals)]
+        self._servers.exchange(calls)
+        return [*map(ReclaimCall.result, calls)]
 
     def release(self, releases: Sequence[Release]) -> list[bool | None]:
         calls = [*map(ReleaseCall, releases)]

@@ -10,7 +10,7 @@ from .format import channel_of, deliver_wake_up
 from .transport.connection import Connection
 from .transport.server import Server
 from .transport.stream import Stream, stream_of
-from .transport.wire import pack
+from .transport.wire import command
 
 READ_SLICE_MS = 50  # how soon the thread notices close()
 RECONNECT_PAUSE = 0.5
@@ -27,7 +27,7 @@ class Subscriber:
         on_change: Callable[[bool], None],
     ) -> None:
         self._on_change = on_change
-        self._subscribe = b"*2\r\n" + pack("SUBSCRIBE", channel_of(client_name))
+        self._subscribe = command("SUBSCRIBE", channel_of(client_name))
         self._is_primary = is_primary
         self._answering: Server | None = None
         self._connection: Connection | None = None

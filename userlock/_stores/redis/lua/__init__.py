@@ -19,6 +19,8 @@ def _load(name: str) -> Script:
 
 ACQUIRE = _load("acquire")
 RENEW = _load("renew")
+RECLAIM = _load("reclaim")
+START_GRACE = _load("start_grace")
 KEEP_ALIVE = _load("keep_alive")
 RELEASE = _load("release")
 INSPECT = _load("inspect")

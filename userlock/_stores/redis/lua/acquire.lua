@@ -5,15 +5,17 @@ local lease_ms = ARGV[2]
 local place_ms = ARGV[3]     -- 0: don't stay in the queue
 local max_waiters = ARGV[4]
 local ticket = ARGV[5]       -- 0: it has not queued before
--- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until one that may be in
--- its way expires, the time in microseconds}, where holder is 'foreign', 'elsewhere' or 'here' (all
--- are of the caller's client). To say who was in the way, a caller that joins or leaves the queue
--- also gets the holders. If they are more than 16, it gets one of each scope.
+local grace_place_ms = ARGV[6]  -- stands in for place_ms during a grace
+-- Returns the fence if granted. Otherwise {outcome, ticket, holder, ms until a holder or a place
+-- that may be in its way expires, the time in microseconds}, where holder is 'grace', 'foreign',
+-- 'elsewhere' or 'here' (all are of the caller's client). To say who was in the way, a caller that
+-- joins or leaves the queue also gets the holders. If they are more than 16, it gets one of each
+-- scope.
 
 --[[ clock.lua ]]
 
 -- Nearly always nobody holds or waits, and at most the last fence is there.
-if ticket == '0' then
+if ticket == '0' and ARGV[#ARGV] == '' then
   local found = redis.call('EXISTS', key, queue, tombstone, last_fence)
   local previous = found == 1 and tonumber(redis.call('GET', last_fence))
   if found == 0 or previous and previous < now_us then
@@ -28,10 +30,17 @@ if ticket == '0' then
   end
 end
 
+--[[ in_grace.lua ]]
 --[[ holders.lua ]]
 --[[ queue.lua ]]
 
-lease_ms, place_ms, ticket = tonumber(lease_ms), tonumber(place_ms), tonumber(ticket)
+if is_grace_unknown then
+  leave_queue('')  -- a write, so that a server that takes none gives its own reason
+  return redis.error_reply('UNGREETED')
+end
+
+lease_ms, max_waiters, ticket = tonumber(lease_ms), tonumber(max_waiters), tonumber(ticket)
+place_ms = tonumber(in_grace and grace_place_ms or place_ms)
 
 -- This command was overtaken by its own cancellation.
 if redis.call('EXISTS', tombstone) == 1 then return {'left', '0', 'elsewhere', 0, now_us} end
@@ -57,32 +66,43 @@ if not find_holder(holders, entry) then
   if not place then redis.call('ZADD', queue, digits(ticket), entry) end
   redis.call('ZADD', alive, digits(now + place_ms), entry)
   if place_ms > 0 then
-    redis.call('PEXPIRE', queue, ARGV[3])
-    redis.call('PEXPIRE', alive, ARGV[3])
+    redis.call('PEXPIRE', queue, digits(place_ms))
+    redis.call('PEXPIRE', alive, digits(place_ms))
   end
 end
 
 local changed = holders and reserve_for_waiters(holders, entry)
 
 local mine = find_holder(holders, entry)
-if mine then
+if mine and in_grace then
+  -- The last primary, or a process that knows no grace, has reserved the lock. That keeps its turn.
+  mine.expires, changed = math.max(mine.expires, now + place_ms), true
+elseif mine then
   extend(mine, lease_ms)
   write_holders(holders)
   return tonumber(mine.fence)
 end
 
+-- With max_waiters 0, a request waits for a grace, but for no holder afterwards.
+local is_capped = not mine and (newcomer or max_waiters == 0 and not in_grace)
+if in_grace then max_waiters = math.max(max_waiters, 1) end
+
 local outcome = 'queued'
 if place_ms == 0 then
   outcome = 'left'
-elseif newcomer and redis.call('ZCARD', queue) > tonumber(max_waiters) then
+elseif is_capped and redis.call('ZCARD', queue) > max_waiters then
   outcome = 'full'
 end
 if outcome ~= 'queued' then
   leave_queue(entry)
   changed = holders and reserve_for_waiters(holders) or changed
 end
-if not holders then return {outcome, digits(ticket), 'foreign', 0, now_us} end
 if changed then write_holders(holders) end
+if in_grace then
+  local ms_left = math.ceil((grace_ends - now_us) / 1000)
+  return {outcome, digits(ticket), 'grace', ms_left, now_us, described(holders or {})}
+end
+if not holders then return {outcome, digits(ticket), 'foreign', 0, now_us} end
 
 local client, where, first_expiry = string.match(entry, '^[^-]+%-'), 'here', now + place_ms
 for _, holder in ipairs(holders) do

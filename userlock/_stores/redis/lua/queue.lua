@@ -1,5 +1,6 @@
--- The rule for who goes next. It is included after holders.lua.
+-- The rule for who goes next. It is included after in_grace.lua and holders.lua.
 local FENCE_MEMORY_MS = 15000
+local TOMBSTONE_MS = 30000
 local MAX_HOLDERS = 128
 
 local function scope_of(entry)
@@ -56,7 +57,7 @@ end
 -- expire together and not one after another.
 local function reserve_for_waiters(holders, asking)
   local taken, count, rank = {}, #holders, 0
-  if count >= MAX_HOLDERS then return false end
+  if in_grace or count >= MAX_HOLDERS then return false end
   for _, holder in ipairs(one_of_each_scope(holders)) do take(taken, holder.scope) end
 
   while taken[WHOLE] ~= 'x' and #holders < MAX_HOLDERS do
@@ -74,4 +75,9 @@ local function reserve_for_waiters(holders, asking)
     end
   end
   return #holders > count
+end
+
+-- Keeps a late command of a request that is over from taking the lock.
+local function leave_tombstone()
+  set_until(tombstone, '1', math.max((grace_ends or 0) / 1000, now + TOMBSTONE_MS))
 end

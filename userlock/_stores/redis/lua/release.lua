@@ -1,9 +1,11 @@
--- Gives up a lock, a reservation or a place, and hands over. Returns 1 if the grant was there, or
--- else 0. If waiters in the caller's client are next, it returns {that, their wake-ups}.
+-- Gives up a lock, a reservation or a place, and hands over. Returns 1 if the grant was there or
+-- could have been reclaimed, or else 0. If waiters in the caller's client are next, it returns
+-- {that, their wake-ups}.
 local key, queue, alive, last_fence, tombstone = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+local reclaimed_fence = KEYS[6]
 local entry = ARGV[1]
 local fence = ARGV[2]
-local tombstone_ms = ARGV[3]  -- 0: no acquire of this token can still arrive
+local is_in_doubt = ARGV[3] == '1'  -- an acquire of this token may still arrive
 
 local value = redis.pcall('GET', key)
 local is_alone, NEWLINE = false, 10
@@ -13,13 +15,16 @@ if type(value) == 'string' then  -- It is compared in place, as Lua hashes each 
     and string.find(value, entry, at, true) == at
 end
 -- Nearly always, it is the only holder and nobody waits.
-if is_alone and queue and tombstone_ms == '0' and redis.call('EXISTS', queue) == 0 then
+local is_plain = queue and not is_in_doubt and ARGV[#ARGV] == ''
+if is_alone and is_plain and redis.call('EXISTS', queue) == 0 then
   return redis.call('DEL', key)
 end
 
 --[[ clock.lua ]]
+--[[ in_grace.lua ]]
 --[[ holders.lua ]]
 --[[ queue.lua ]]
+--[[ may_reclaim.lua ]]
 
 local holders, mine, found = {}, true, 1
 if not is_alone then
@@ -36,12 +41,14 @@ if not queue then
   return found
 end
 
--- A holder is not in the queue. For it, this is the first write, which lets the script go on when
--- Redis is out of memory.
-if not mine or #holders > 0 or tombstone_ms ~= '0' then leave_queue(entry) end
-if tombstone_ms ~= '0' then redis.call('SET', tombstone, '1', 'PX', tombstone_ms) end
+local is_reclaimed = found == 0 and fence ~= '0' and may_reclaim(holders, entry, fence)
+if is_reclaimed then found = 1 end
+
+leave_queue(entry)  -- as the first write, this lets the script go on when Redis is out of memory
+-- A tombstone stops a late acquire, and a reclaim that was on its way when the hold ended.
+if is_in_doubt or in_grace then leave_tombstone() end
 -- This may be a second copy, and the first one's reply, with its wake-ups, lost.
-local must_write = mine
+local must_write = mine or is_reclaimed
 for _, holder in ipairs(not mine and holders or {}) do
   holder.needs_wake_up = holder.state == 'reserved'
   must_write = must_write or holder.needs_wake_up

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from redis import RedisError
 
+from .greeting import UNGREETED, Primary
 from .server import Server
 from .wire import Script, opening, pack
 
@@ -14,8 +15,10 @@ class Call:
     """Every script is safe to send twice."""
 
     script: ClassVar[Script]
+    late_words = 0  # that `command_for` adds to the arguments
     is_urgent = False  # its user's hand-over waits for this call
     is_deferrable = False  # if it is not sent now, a background thread sends it later
+    is_sent_again_soon = False  # by its background thread, if it fails
 
     key: str
     words: int  # in `arguments`: the number of keys, the keys, and the rest
@@ -23,6 +26,7 @@ class Call:
     start: bytes  # what goes before the arguments
 
     server: Server  # the server that gave the reply, or failed to
+    primary = UNGREETED  # to which the last copy went
     reply: Any = None  # or the RedisError that took its place
     done = False
     unanswered = 0  # copies that were sent, and may have run or may yet
@@ -36,6 +40,9 @@ class Call:
 
     def fail(self, error: RedisError, server: Server, moment: float = 0.0) -> None:
         self.reply, self.server, self.failed_at, self.done = error, server, moment, True
+
+    def command_for(self, primary: Primary) -> bytes:
+        return self.start + self.arguments
 
     def send_source(self) -> None:
         self.start = opening(self.script, self.words, with_source=True)
@@ -53,7 +60,7 @@ class Call:
 
     def _set(self, keys: Sequence[str], *arguments: str | int) -> None:
         self.key = keys[0]
-        self.words = 1 + len(keys) + len(arguments)
+        self.words = 1 + len(keys) + len(arguments) + self.late_words
         self.arguments = pack(len(keys), *keys, *arguments)
         self.start = opening(self.script, self.words)
 

@@ -30,6 +30,8 @@ _OUTAGES = (
 )
 # These have no class of their own, and Redis 6.2 wraps a script's errors in more text.
 _OUTAGE_CODES = re.compile(r"(^|: +-?)(BUSY|MASTERDOWN|MISCONF|NOREPLICAS|OOM|READONLY) ")
+# What a script is told under cluster-allow-reads-when-down.
+_CLUSTER_IS_DOWN = "while the cluster is down"
 # What Envoy and twemproxy answer in Redis's place when they can't reach it.
 _PROXY_ERRORS = re.compile(
     r"no upstream host|upstream failure|Broken pipe|Host is down|No route to host|Timed out"
@@ -128,7 +130,7 @@ def callers_own_error(error: Exception, *, timeout_passed: bool) -> OSError | No
 def _says_down(error: exceptions.RedisError) -> bool:
     if isinstance(error, _REFUSALS):
         return False
-    has_code = bool(_OUTAGE_CODES.search(str(error)))
+    has_code = bool(_OUTAGE_CODES.search(str(error))) or _CLUSTER_IS_DOWN in str(error)
     return isinstance(error, _OUTAGES) or has_code or is_from_proxy(error)
 
 

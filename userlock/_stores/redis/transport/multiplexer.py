@@ -15,7 +15,7 @@ from itertools import chain
 from os import getpid
 from typing import Any
 
-from redis import RedisError
+from redis import RedisError, TimeoutError
 
 from ...._runtime import native
 from ...._runtime.blocking import Reentered
@@ -24,6 +24,7 @@ from ...._runtime.mutex import skipped_if_stuck, synchronized
 from ...._runtime.parker import GreenletParker, Parker, ThreadParker
 from .call import Call
 from .connection import Connection
+from .greeting import Greet
 from .server import Server
 from .session import Session
 
@@ -66,13 +67,14 @@ class Multiplexer:
     def __init__(
         self,
         server: Server,
+        greet: Greet | None = None,
         *,
         of_greenlets: bool = False,
         should_reconnect: Callable[[], bool] = lambda: True,
     ) -> None:
         self.connection = Connection(server)
         self._process = self.connection.process
-        self._should_reconnect = should_reconnect
+        self._greet, self._should_reconnect = greet, should_reconnect
         self._hub: Any = sys.modules["gevent"].get_hub() if of_greenlets else None
         self._new_parker = GreenletParker if of_greenlets else ThreadParker
         self._whoami = sys.modules["greenlet"].getcurrent if of_greenlets else native.thread_id
@@ -107,9 +109,9 @@ class Multiplexer:
             if self._closed:
                 self.close()
 
-    def post(self, call: Call) -> bool:
-        """Send a call now if the connection is open, and leave its reply to whoever reads next."""
-        return self._as_outsider(lambda: self._post(call))
+    def post(self, call: Call, primary: str) -> bool:
+        """Send a call now if a connection to that primary is open. Its reply is read later."""
+        return self._as_outsider(lambda: self._post(call, primary))
 
     def read_arrived(self) -> None:
         """Neither blocks nor switches greenlets, so any thread may call this, under a mutex."""
@@ -188,7 +190,7 @@ class Multiplexer:
         self.connection.close()
         self._arrivals.clear()
         try:
-            session = Session(self.connection, of_greenlets=self._hub is not None)
+            session = Session(self.connection, self._greet, of_greenlets=self._hub is not None)
         except RedisError as error:
             self._give_up_connection(error)
         else:
@@ -225,8 +227,10 @@ class Multiplexer:
         return session.failure is None
 
     @synchronized
-    def _post(self, call: Call) -> bool:
+    def _post(self, call: Call, primary: str) -> bool:
         if (session := self._session) is None or session.is_in_use or session.failure:
+            return False
+        if session.primary.name != primary:
             return False
         session.is_in_use = True
         has_added = session.add_unattended(call)
@@ -263,8 +267,11 @@ class Multiplexer:
         if isinstance(failure, _Interrupted):
             return
         moment, may_retry = now(), self._should_reconnect()
+        # Two timeouts on a replaced primary could use up the whole grace of its successor.
+        may_be_replaced = self.connection.server.is_routed and isinstance(failure, TimeoutError)
         for caller in [*self._callers]:
-            caller.failures += 1
+            is_in_haste = may_be_replaced and True in [c.is_sent_again_soon for c in caller.calls]
+            caller.failures += ATTEMPTS if is_in_haste else 1
             if caller.unfinished and (caller.failures >= ATTEMPTS or not may_retry):
                 for call in caller.calls:
                     if not call.done:

@@ -3,9 +3,11 @@
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 from ...._runtime import native
 from ...._runtime.mutex import synchronized
+from .greeting import Greet
 from .multiplexer import Multiplexer
 from .server import Server
 
@@ -17,9 +19,11 @@ class Multiplexers:
     each of our background threads, so that a renewal never waits behind a request.
     """
 
-    def __init__(self, server: Server, should_reconnect: Callable[[], bool]) -> None:
-        self._server, self._should_reconnect = server, should_reconnect
-        self._shared = Multiplexer(server, should_reconnect=should_reconnect)
+    def __init__(
+        self, server: Server, greet: Greet | None, should_reconnect: Callable[[], bool]
+    ) -> None:
+        self._new = partial(Multiplexer, server, greet, should_reconnect=should_reconnect)
+        self._shared = self._new()
         self._of_thread = native.new_thread_local()  # a multiplexer in here ends with its thread
         self._all = [weakref.ref(self._shared)]
         self._mutex = native.new_reentrant_lock()
@@ -33,9 +37,7 @@ class Multiplexers:
         if own is None:
             if on_end is None and not native.is_patched():
                 return self._shared
-            own = Multiplexer(
-                self._server, of_greenlets=on_end is None, should_reconnect=self._should_reconnect
-            )
+            own = self._new(of_greenlets=on_end is None)
             if on_end is not None:
                 on_end.append(own.close)
             self._remember(own)

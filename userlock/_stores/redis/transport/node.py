@@ -5,20 +5,22 @@ from collections.abc import Callable, Sequence
 from ...base import OnBreaker
 from .breaker import Breaker
 from .call import Call
+from .greeting import Greet
 from .multiplexers import Multiplexers
-from .server import Server
+from .server import Address, Server
 
 
 class Node:
     def __init__(
         self,
         server: Server,
+        greet: Greet | None,
         on_breaker: OnBreaker,
         should_reconnect: Callable[[], bool] = lambda: True,
     ) -> None:
         self.server = server
         self.breaker = Breaker(server, on_breaker)
-        self.multiplexers = Multiplexers(server, should_reconnect)
+        self.multiplexers = Multiplexers(server, greet, should_reconnect)
 
     def exchange(self, calls: Sequence[Call]) -> None:
         """Finish every call. Only an interruption raises."""
@@ -28,6 +30,9 @@ class Node:
 
     def node_for(self, key: str) -> "Node":
         return self
+
+    def address_of(self, key: str) -> Address | None:
+        return self.server.address
 
     def primaries(self) -> list[Server]:
         return [self.server]

@@ -1,6 +1,6 @@
 """Takes each call to the primary that has its key, through failovers and slot migrations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from redis import exceptions
@@ -10,6 +10,7 @@ from ...base import OnBreaker
 from .call import Call
 from .discovery import Discovery
 from .faults import fault_from, is_outage
+from .greeting import Greet
 from .node import Node
 from .server import Address, Server
 
@@ -17,7 +18,13 @@ MAX_HOPS = 5
 
 
 class Router:
-    def __init__(self, discovery: Discovery, on_breaker: OnBreaker) -> None:
+    def __init__(
+        self,
+        discovery: Discovery,
+        greeter_for: Callable[[Server], Greet | None],
+        on_breaker: OnBreaker,
+    ) -> None:
+        self._greeter_for = greeter_for
         self._discovery = discovery
         self._on_breaker = on_breaker
         self._template = discovery.deployment.template
@@ -41,6 +48,9 @@ class Router:
         """The key's primary, if that is known and has been used."""
         address = self._discovery.owner_of(key)
         return self._nodes.get(address) if address else None
+
+    def address_of(self, key: str) -> Address | None:
+        return self._discovery.owner_of(key)
 
     def primaries(self) -> list[Server]:
         self._discovery.refresh()
@@ -76,7 +86,9 @@ class Router:
                 continue
             for call in calls:
                 call.done = False
-            was_known_down, started = node.breaker.is_open(), now()
+            # An open breaker spares requests the wait for a new map. A background thread needs it.
+            was_known_down = node.breaker.is_open() and not calls[0].is_sent_again_soon
+            started = now()
             node.exchange(calls)
             if True in [is_outage(call.reply, node.server) for call in calls]:
                 # After a timeout, the seeds were asked during the second attempt.
@@ -117,7 +129,8 @@ class Router:
                 if retired := self._nodes.pop(former, None):
                     retired.close(wait=False)
             should_reconnect = partial(self._should_reconnect, address)
-            node = Node(self._template.at(address), self._on_breaker, should_reconnect)
+            server = self._template.at(address)
+            node = Node(server, self._greeter_for(server), self._on_breaker, should_reconnect)
             node = self._nodes.setdefault(address, node)
             if self._closed:
                 node.close()

@@ -11,21 +11,22 @@ from ...._runtime.clock import now
 from .call import Call
 from .connection import Connection
 from .faults import TooFewReplicas, is_from_proxy, needs_new_connection
+from .greeting import GREET_AGAIN_AFTER, TRUSTED_FOR, UNGREETED, Greet, Primary, Question
 from .stream import stream_of
-from .wire import Script, pack
+from .wire import Script, command
 
 # Further calls for a user wait here, where they are in no other user's way.
 MOST_FOR_ONE_KEY = 16
 MOST_WITH_REPEATED_KEYS = 256  # beyond so many in all, a user's second call waits too
 
-_ASKING = b"*1\r\n" + pack("ASKING")
+_ASKING = command("ASKING")
 _Promised = list[tuple[Call, Any]]  # calls with their replies, which count once replicas confirm
 
 
 class Session:
     """No method blocks. It is for one caller at a time, and of no more use after a failure."""
 
-    def __init__(self, connection: Connection, *, of_greenlets: bool) -> None:
+    def __init__(self, connection: Connection, greet: Greet | None, *, of_greenlets: bool) -> None:
         self.stream = stream_of(connection.connected(), of_greenlets=of_greenlets)
         self.failure: RedisError | None = None
         self.is_in_use = False  # stays true if a caller is interrupted halfway
@@ -33,14 +34,19 @@ class Session:
         # One more for each ms of the round trip, so that a long network does not slow a user down.
         self._most_for_one_key = MOST_FOR_ONE_KEY + min(int(connection.latency * 1000), 100)
         self.commands: list[bytes] = []  # for the next write
-        # What each coming reply answers: a call, an ASKING (None), or a WAIT.
-        self._awaited: deque[Call | _Promised | None] = deque()
+        # What each coming reply answers: a call, an ASKING (None), a WAIT, or a greeting.
+        self._awaited: deque[Call | _Promised | Question | None] = deque()
         self._silent_since = 0.0
         self._in_flight: dict[str, int] = {}  # by key
         self._held_back: dict[str, deque[Call]] = {}
         self._promised: _Promised = []  # for the next WAIT
         self._is_waiting_for_replicas = False
         self._loaders: dict[Script, Call] = {}  # the last call that carried each script's source
+        self._greet = greet if connection.started_by is not None else None  # else INFO is hidden
+        self.primary = Primary() if self._greet else UNGREETED
+        self._is_greeting = False
+        self._ungreeted: list[Call] = []  # which wait for the greeting
+        self._needed_at = 0.0  # when the last of those came
 
     def add(self, calls: Iterable[Call]) -> None:
         """Have these go with the next write, or when their user has room."""
@@ -55,13 +61,13 @@ class Session:
                 self._send(call)
 
     def add_unattended(self, call: Call) -> bool:
-        """For a call that nobody waits for. False if it could not go at once."""
+        """For a call that nobody waits for, and that needs no greeting. False if it must wait."""
         if self._in_flight.get(call.key, 0) >= self._most_for_one_key:
             return False
         if call.script not in self._loaders:  # a NOSCRIPT might be read too late
             self._load_with(call)
         self._in_flight[call.key] = self._in_flight.get(call.key, 0) + 1
-        self._send(call)
+        self._transmit(call)
         return True
 
     def write(self) -> None:
@@ -79,10 +85,13 @@ class Session:
             return []
         ended: list[Call] = []
         for reply in replies:
-            # Only ASKING is answered with a string. Any other would shift all later replies.
-            if not awaited or (type(reply) is bytes and awaited[0] is not None):
+            # No script is answered with a string. A stray reply would shift all later replies.
+            if not awaited or (type(reply) is bytes and isinstance(awaited[0], Call | list)):
                 raise _unasked(reply)
             call = awaited.popleft()
+            if isinstance(call, Question):
+                self._go_on_greeting(call.then(reply))
+                continue
             if not isinstance(call, Call):
                 ended += self._confirm(call, reply, moment) if call else ()
                 continue
@@ -97,8 +106,7 @@ class Session:
                 call.unanswered -= 1
                 call.reply, call.server, call.done = reply, self._server, True
                 ended.append(call)
-            if (count := self._in_flight.pop(call.key)) > 1 or self._held_back:
-                self._make_room(call.key, count)
+            self._make_room(call.key)
         self._silent_since = now() if awaited else 0.0
         if self._promised and not self._is_waiting_for_replicas:
             self._ask_for_replicas()
@@ -112,6 +120,38 @@ class Session:
         )
 
     def _send(self, call: Call) -> None:
+        age = (moment := now()) - self.primary.seen_at
+        if age > GREET_AGAIN_AFTER and self._greet and not self._is_greeting:
+            self._ask(self._greet())
+        if age > TRUSTED_FOR:
+            self._ungreeted.append(call)
+            self._needed_at = moment
+        else:
+            self._transmit(call)
+
+    def _ask(self, question: Question) -> None:
+        self._is_greeting = True
+        self.commands.append(question.command)
+        self._awaited.append(question)
+
+    def _go_on_greeting(self, step: Question | Primary) -> None:
+        if isinstance(step, Question):
+            self.primary = Primary()  # it takes a second question only if something has changed
+            self._ask(step)
+            return
+        self.primary, self._is_greeting = step, False
+        calls, self._ungreeted = self._ungreeted, []
+        # A greeting that went along with an earlier call may have lain unread since then.
+        is_outdated = step.error is None and self._needed_at > step.seen_at + TRUSTED_FOR
+        for call in calls:
+            if call.done:  # its caller has gone
+                self._make_room(call.key)
+            elif is_outdated:
+                self._send(call)
+            else:
+                self._transmit(call)
+
+    def _transmit(self, call: Call) -> None:
         if call.unanswered:
             call.resent = call.run_id == self._run_id
         else:
@@ -120,7 +160,8 @@ class Session:
         if call.asking:
             self.commands.append(_ASKING)
             self._awaited.append(None)
-        self.commands += (call.start, call.arguments)
+        call.primary = self.primary
+        self.commands.append(call.command_for(self.primary))
         self._awaited.append(call)
 
     def _should_repeat(self, call: Call, error: RedisError) -> bool:
@@ -155,9 +196,9 @@ class Session:
         call.send_source()
         self._loaders[call.script] = call
 
-    def _make_room(self, key: str, count: int) -> None:
-        """One of so many calls for `key` has been answered, so the next may go."""
-        held_back, count = self._held_back.pop(key, None), count - 1
+    def _make_room(self, key: str) -> None:
+        """A call for `key` has ended, so the next may go."""
+        held_back, count = self._held_back.pop(key, None), self._in_flight.pop(key) - 1
         while held_back:
             if not (call := held_back.popleft()).done:  # else its caller has gone
                 self._send(call)
@@ -174,7 +215,7 @@ class Session:
         It covers this connection's writes alone. If that breaks, the calls write again.
         """
         patience = ceil(self._server.timeout * 1000 / 2)
-        self.commands.append(b"*3\r\n" + pack("WAIT", self._server.replicas, patience))
+        self.commands.append(command("WAIT", self._server.replicas, patience))
         self._awaited.append(self._promised)
         self._promised, self._is_waiting_for_replicas = [], True
 

@@ -19,6 +19,10 @@ def pack(*words: bytes | str | int) -> bytes:
     return b"".join([b"$%d\r\n%b\r\n" % (len(text), text) for text in texts])
 
 
+def command(*words: bytes | str | int) -> bytes:
+    return b"*%d\r\n%b" % (len(words), pack(*words))
+
+
 def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     """The start of a call with so many words after the script."""
     call = pack("EVAL", script.source) if with_source else pack("EVALSHA", script.sha)
