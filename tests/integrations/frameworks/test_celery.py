@@ -229,3 +229,28 @@ def test_a_guard_above_the_tasks_decorator_is_refused(locks):
     for handler in (buy, passing_through(buy)):
         with pytest.raises(LockUsageError, match="put @guard below"):
             locks.guard(handler, user="buyer")
+
+
+def test_the_time_limit_includes_a_new_primarys_grace(task, own_server, connect):
+    own_server.restart()
+
+    @task(locks=connect(own_server.url, grace=5 * PATIENCE), user="buyer", soft_time_limit=0.5)
+    def buy(buyer):
+        pass
+
+    with pytest.raises(LockTimeout):
+        Task(buy, USER).result()
+
+
+def test_an_eager_map_names_the_items_that_did_not_run(task, locks, caplog):
+    @task(user="buyer")
+    def buy(buyer):
+        return 1 // (tuple(buyer) != USER)
+
+    others = [["KR", 1], ["KR", 2]]
+    assert buy.map(others).apply_async().get() == [1, 1]
+    with Holder(locks, OTHER), pytest.raises(LockTimeout, match=r"items \[\['KR', 2\]\]"):
+        buy.map([others[0], [*OTHER], others[1]]).apply_async()
+    with pytest.raises(ZeroDivisionError):
+        buy.map([[*USER], *others]).apply_async()
+    assert "at the item ['KR', 1024], and did not run for the items [['KR', 1], " in caplog.text

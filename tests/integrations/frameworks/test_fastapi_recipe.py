@@ -31,7 +31,7 @@ def test_twenty_purchases(set_up, python, run_python, server, locks, tmp_path):
 
 
 def test_refusals_and_the_errors_of_a_key(python, run_python, own_server, connect, tmp_path):
-    changes = [('region="KR"', 'region="KR", wait=0, grace=0')]
+    changes = [('region="KR"', 'region="KR", wait=0')]
     save("fastapi.md", tmp_path, own_server.url, SET_UPS[1], changes)
     run_python("wallet.py")
     (port,) = start_fastapi(python, tmp_path, 1)
@@ -40,7 +40,7 @@ def test_refusals_and_the_errors_of_a_key(python, run_python, own_server, connec
         status, document = post(port, key)
         return status, document["type"].removeprefix("urn:userlock:")
 
-    with Holder(connect(own_server.url, grace=0), USER):
+    with Holder(connect(own_server.url), USER):
         assert problem("a") == (429, "busy")
     assert post(port, "a") == post(port, '"a"') == (200, {"gold": 70})
     assert problem("a,b") == problem("x" * 256) == (400, "bad-key")

@@ -169,3 +169,13 @@ def test_a_rule_marks_a_method_by_its_name(serve, locks):
     buy = serve(lambda request, context: b"ok", rules={"/Shop/B*": read_only})
     with Holder(locks):
         assert buy(ME) == b"ok"
+
+
+def test_the_deadline_includes_a_new_primarys_grace(serve, own_server, connect):
+    own_server.restart()
+    locks = connect(own_server.url, grace=5 * PATIENCE)
+    call = serve(
+        lambda *_: b"ran", locks=locks, user=lambda request, _: OTHER if request.value else None
+    )
+    assert call.future(ME, timeout=0.5).code() == StatusCode.DEADLINE_EXCEEDED
+    assert call(StringValue(), timeout=PATIENCE) == b"ran"  # so the server's one thread is free

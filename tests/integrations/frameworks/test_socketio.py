@@ -8,10 +8,12 @@ import flask_socketio
 import pytest
 import socketio
 from sqlalchemy import create_engine
+from sqlalchemy.orm import Session
 from werkzeug.serving import make_server
 
 from tests.support import OTHER, PATIENCE, USER, is_free, until, until_queued
-from tests.support.actors import Holder, visit
+from tests.support.actors import Holder, Task, visit
+from tests.support.banks import Base, Wallet
 from userlock import LockUsageError, locking, read_only
 from userlock.integrations.socketio import SocketIOUserLock, audit
 from userlock.integrations.sqlalchemy import Database
@@ -117,7 +119,7 @@ def test_markers_rules_and_the_audit(site, locks):
 
 
 def test_a_refused_event_does_not_run(site, connect, own_server):
-    locks, runs = connect(own_server.url, wait=0, grace=0), []
+    locks, runs = connect(own_server.url, wait=0), []
     site.lock(locks)
     site.on("buy")(lambda *_: runs.append(1))
     call = site.connect().call
@@ -192,6 +194,23 @@ def test_flasks_context_is_there_for_the_user_and_ends_under_the_lock(locks):
     assert client.emit("buy", callback=True) is True
     assert seen == [False] and is_free(locks)
     assert ("/ buy", "locked") in audit(server)
+
+
+def test_a_row_that_user_has_loaded_is_read_again(site, connect, server, tmp_path):
+    locks, engine = connect(server.url), create_engine(f"sqlite:///{tmp_path}/game.db")
+    Base.metadata.create_all(engine)
+    mine, theirs, loaded = Session(engine), Session(engine), []
+    theirs.add(wallet := Wallet(id=1024, gold=100))
+    theirs.commit()
+    site.lock(locks, user=lambda sid: loaded.append(mine.get(Wallet, 1024)) or USER)
+    site.on("balance")(lambda *_: loaded[0].gold)
+    with mine, theirs:
+        with locks.hold(USER):
+            answer = Task(site.connect().call, "balance")
+            until_queued(locks)
+            wallet.gold = 70
+            theirs.commit()
+        assert answer.result() == 70
 
 
 def test_mistakes_are_named(locks):
