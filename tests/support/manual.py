@@ -8,15 +8,16 @@ ROOT = Path(__file__).parents[2]
 ADAPTERS = ROOT / "docs" / "adapters.md"
 DATABASE = ROOT / "docs" / "database.md"
 GUIDE = ROOT / "docs" / "guide.md"
+IDEMPOTENCY_KEY = ROOT / "docs" / "idempotency-key.md"
 ONCE = ROOT / "docs" / "once.md"
 OPERATIONS = ROOT / "docs" / "operations.md"
 TESTING = ROOT / "docs" / "testing.md"
 
 # The frameworks' tests run the examples of these pages.
-NEED_FRAMEWORKS = [ADAPTERS, DATABASE, GUIDE, ONCE, OPERATIONS]
+NEED_FRAMEWORKS = [ADAPTERS, DATABASE, GUIDE, IDEMPOTENCY_KEY, ONCE, OPERATIONS]
 
 # A code block whose first line names a file is part of a recipe, for the reader to save.
-_FILE_NAME = re.compile(r"# ([\w/]+\.py)\n")
+_FILE_NAME = re.compile(r"# ([\w/.]+\.py)\n")
 
 
 def examples_in(page, url="memory://"):

@@ -22,9 +22,9 @@ WORKERS = [
 ]
 
 
-def fetch(port, method, path, headers=None):
+def fetch(port, method, path, headers=None, body=None):
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        connection.request(method, path, headers=headers or {})
+        connection.request(method, path, body, headers or {})
         response = connection.getresponse()
         return response.status, response.read()
 

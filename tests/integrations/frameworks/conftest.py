@@ -47,13 +47,13 @@ def python(server, tmp_path):
 
 @pytest.fixture
 def gunicorn(python):
-    """Gives the port, which queues connections until a worker is up."""
+    """Gives the port, which queues connections until a worker is up. `.process` is the last one."""
 
     def start(app, *options, cwd=APPS, runner=("-m",)):
         with socket.create_server(("127.0.0.1", 0), backlog=2 * CREDITS) as listener:
             descriptor = listener.fileno()
             options = [*options, "--bind", f"fd://{descriptor}"]
-            python(*runner, "gunicorn", *options, app, cwd=cwd, pass_fds=[descriptor])
+            start.process = python(*runner, "gunicorn", *options, app, cwd=cwd, pass_fds=[descriptor])
             return listener.getsockname()[1]
 
     return start
