@@ -25,6 +25,7 @@ class FlaskExchange(Exchange[ResponseReturnValue]):
         self._app = app
         self._request: weakref.ref[Any] | None = None
         self._is_covered = False
+        self._body: Body | None = None
         self._session: Any = None
         self._session_before: dict[str, str] = {}
         self._replay: Answer | None = None
@@ -92,6 +93,8 @@ class FlaskExchange(Exchange[ResponseReturnValue]):
 
     def follow_body(self) -> None:
         request = flask.request
+        if "_cached_data" in vars(request):
+            return
         if "stream" in vars(request):  # something has begun to read it already
             self._body = Body(request.stream, self.environ, has_own_end=True)
             vars(request)["stream"] = self._body
@@ -104,8 +107,8 @@ class FlaskExchange(Exchange[ResponseReturnValue]):
         if "form" in vars(request) and (request.form or request.files):
             files = [(n, f.filename or "", f.stream) for n, f in request.files.items(multi=True)]
             return digest_of_form(self.environ, request.form.lists(), files)
-        if cached := vars(request).get("_cached_data"):
-            return digest_of_bytes(self.environ, cached)
+        if self._body is None:
+            return digest_of_bytes(self.environ, request.get_data())
         return self._body.digest(_check_size)
 
     def respond(self, answer: Answer) -> ResponseReturnValue:

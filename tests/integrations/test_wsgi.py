@@ -178,3 +178,20 @@ def test_a_refused_request_never_runs_whatever_its_refusal_returns(connect):
     with Holder(locks):
         assert UserLockMiddleware(lambda *call: ran.append(call), locks, **hooks)({}, print) == []
     assert ran == []
+
+
+@pytest.mark.parametrize("starts_first", [False, True])
+def test_an_app_that_is_a_generator_may_name_its_user(locks, starts_first):
+    def app(environ, start_response):
+        if starts_first:
+            start_response("200 OK", [("Content-Type", "text/plain")])
+        locks.lock_request(USER)
+        if not starts_first:
+            start_response("200 OK", [("Content-Type", "text/plain")])
+        yield from Body(locks, [b"o", b"k"])
+
+    locked = validator(UserLockMiddleware(app, locks, user=lambda environ: None))
+    assert Call(locked).read() == b"ok" and is_free(locks)
+    with Holder(locks):
+        call = Call(locked)
+        assert (call.status[:3], json.loads(call.read())["type"]) == ("429", "urn:userlock:busy")

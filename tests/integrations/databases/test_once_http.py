@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import tracemalloc
+import zlib
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -112,7 +113,7 @@ def test_a_replay_is_the_same_response_without_a_cookie(serve, server_kind):
 
 @pytest.mark.parametrize("has_committed", [False, True])
 def test_which_statuses_are_kept(serve, has_committed):
-    for status in (200, 302, 400, 401, 402, 403, 404, 408, 409, 422, 429, 500, 503):
+    for status in (200, 302, 307, 308, 400, 401, 402, 403, 404, 408, 409, 422, 429, 500, 503):
         view = counting(Reply(status=status), serve.bank.credit if has_committed else bool)
         send, headers = serve(view), {**KEY, "Idempotency-Key": status}
         assert send(headers=headers).status_code == status
@@ -120,7 +121,7 @@ def test_which_statuses_are_kept(serve, has_committed):
         outcome = (view.calls, again.status_code, "Idempotent-Replayed" in again.headers)
         if status >= 500 and has_committed:
             assert outcome == (1, 409, False)
-        elif status in (401, 403, 408, 409, 429, 500, 503) and not has_committed:
+        elif status in (307, 308, 401, 403, 408, 409, 429, 500, 503) and not has_committed:
             assert outcome == (2, status, False)
         else:
             assert outcome == (1, status, True)
@@ -238,6 +239,119 @@ def test_flask_hooks_and_limits_work_as_without_a_key(serve):
     assert client.put("/", data={"item": "sword"}, headers=KEY).text == "sword"
     other = {**KEY, "Idempotency-Key": "other"}
     assert client.post("/?small", data="large", headers=other).status_code == 413
+
+
+def test_each_problem_has_a_type_of_its_own(serve):
+    send = serve(lambda read: Reply(iter([b"a stream"])))
+    send()
+    responses = [send(), send(data="other"), send(headers={**KEY, "Idempotency-Key": '"'})]
+    assert [(each.status_code, each.json["type"]) for each in responses] == [
+        (409, "urn:userlock:answer-lost"),
+        (422, "urn:userlock:key-reused"),
+        (400, "urn:userlock:bad-key"),
+    ]
+
+
+def test_a_stream_uses_up_its_key_only_if_it_ends_well(serve):
+    def chunks():
+        yield b"half"
+        yield b"%d" % (1 // next(divisors))
+
+    divisors, statuses = iter([1, 0, 1]), iter([500, 200, 200])
+    send = serve(lambda read: Reply(chunks(), next(statuses)))
+    assert send().status_code == 500
+    with pytest.raises(ZeroDivisionError):
+        send()
+    assert (send().data, send().status_code) == (b"half1", 409)
+
+
+def test_a_body_too_large_to_keep_uses_up_its_key(serve):
+    send = serve(view := counting(Reply(bytes(2**20 + 1))))
+    assert (len(send().data), send().status_code, view.calls) == (2**20 + 1, 409, 1)
+
+
+@pytest.mark.parametrize("has_committed", [False, True])
+def test_retry_if_gets_the_frameworks_response(serve, server_kind, has_committed):
+    body_of = {"flask": lambda r: r.get_data(), "django": lambda r: r.content}
+    is_error = lambda response: body_of.get(server_kind, lambda r: r.body)(response) == b"1"  # noqa: E731
+    view = counting(write=serve.bank.credit if has_committed else bool)
+    send = serve(view, own=Once(retry_if=is_error))
+    assert [send().text for _ in range(3)] == ([*"111"] if has_committed else [*"122"])
+
+
+def test_a_claim_outlasts_an_error_but_not_an_invitation_to_try_again(serve):
+    for status, outcome in [(500, (409, 1)), (429, (429, 2)), (307, (307, 2)), (200, (200, 1))]:
+        send = serve(view := counting(Reply(status=status)), own=Once(claim_first=True))
+        headers = {**KEY, "Idempotency-Key": status}
+        assert send(headers=headers).status_code == status
+        assert (send(headers=headers).status_code, view.calls) == outcome
+
+
+def test_without_a_payload_a_repeat_still_needs_the_method_and_path(serve):
+    send = serve(counting(), own=Once(payload=False))
+    assert [send(data=f"attempt={n}", path=f"/?{n}").text for n in (1, 2)] == [*"11"]
+    assert send("PUT").status_code == 422
+
+
+@pytest.mark.parametrize(
+    ("coding", "encode"), [("gzip", gzip.compress), ("deflate", zlib.compress), ("br", bytes)]
+)
+def test_a_replay_has_no_encoding_that_the_repeat_does_not_accept(serve, coding, encode):
+    headers = [("Content-Encoding", coding), ("ETag", '"encoded"')]
+    send = serve(view := counting(Reply(body := encode(b"sword"), 200, headers)))
+    for accepted in (coding, "*", f"identity, {coding.upper()};q=0.5"):
+        assert send(headers={**KEY, "Accept-Encoding": accepted}).data == body
+    for accepted in ("", "zstd", f"*, {coding}; q=0.0"):
+        again = send(headers={**KEY, "Accept-Encoding": accepted})
+        if coding == "br":
+            assert again.status_code == 409
+        else:
+            assert (again.data, again.content_length) == (b"sword", 5)
+            assert {"Content-Encoding", "ETag"}.isdisjoint(again.headers.keys())
+    assert view.calls == 1
+
+
+def test_tiny_parts_cost_no_digest_each(serve, monkeypatch):
+    def post(boundary, last=b"end"):
+        data = b"--%b\r\n" % boundary * 500_000 + last
+        return send(data=data, content_type=f"multipart/mixed; boundary={boundary.decode()}")
+
+    digests, encoded = [], fingerprint._encoded
+    monkeypatch.setattr(fingerprint, "_encoded", lambda *v: digests.append(1) or encoded(*v))
+    send = serve(counting())
+    assert post(b"a").text == "1" and len(digests) < 2 * fingerprint.MOST_PARTS
+    assert (post(b"longer").text, post(b"a", b"other").status_code) == ("1", 422)
+
+
+def test_odd_headers_and_payloads_are_no_500(serve, server_kind):
+    send = serve(counting())
+    odd = [
+        "; boundary*0=a; boundary*=b",
+        '; boundary="' + ";" * 9999,
+        "; boundary=é",
+        "; boundary=",
+    ]
+    for number, each in enumerate(odd[server_kind == "django" :]):  # it fails on the first itself
+        headers = {**KEY, "Idempotency-Key": number}
+        response = send(headers=headers, data=b"--", content_type=f"multipart/mixed{each}")
+        assert response.status_code == 200
+    deep = []
+    for _ in range(100_000):
+        deep = [deep]
+    assert serve(counting(), own=Once(payload=lambda *_: deep))().status_code == 400
+
+
+def test_the_digests_are_those_of_the_release_before(set_up, framework, server_kind):
+    form = {"CONTENT_TYPE": 'multipart/form-data; boundary="b c"'}
+    digests = [
+        fingerprint.digest_of_bytes({"QUERY_STRING": "a=1"}, b'{"item": "sword"}'),
+        fingerprint.digest_of_bytes(form, b"--b c\r\none\r\n--b c\r\ntwo\r\n--b c--"),
+        fingerprint.digest_of_form(
+            {}, [("item", ["sword"])], [("photo", "p.png", io.BytesIO(b"x"))]
+        ),
+    ]
+    starts = ["79a0f756420f696e", "e415dff530e7d83e", "6ef17a83900af222"]
+    assert [each.hex()[:16] for each in digests] == starts
 
 
 def test_once_needs_a_database(set_up, framework, server_kind):

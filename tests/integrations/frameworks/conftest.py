@@ -53,7 +53,9 @@ def gunicorn(python):
         with socket.create_server(("127.0.0.1", 0), backlog=2 * CREDITS) as listener:
             descriptor = listener.fileno()
             options = [*options, "--bind", f"fd://{descriptor}"]
-            start.process = python(*runner, "gunicorn", *options, app, cwd=cwd, pass_fds=[descriptor])
+            start.process = python(
+                *runner, "gunicorn", *options, app, cwd=cwd, pass_fds=[descriptor]
+            )
             return listener.getsockname()[1]
 
     return start

@@ -75,7 +75,9 @@ def flask_shop(tmp_path, server, gunicorn, locks, has_database, monkeypatch):
     monkeypatch.setenv("SECRET_KEY", "for tests, and long enough to sign a token")
     pages = ["docs/flask.md", "docs/graphql.md", "docs/websockets.md"]
     save(tmp_path, server.url, has_database, *pages)
-    subprocess.run([sys.executable, "-m", "flask", "--app=shop", "init-db"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "flask", "--app=shop", "init-db"], cwd=tmp_path, check=True
+    )
 
     def query(statement):
         return sql(tmp_path / "instance" / "shop.db", statement)
@@ -214,13 +216,17 @@ def test_ninja_and_simplejwt(tmp_path, run_python, server, gunicorn, locks, has_
         query("UPDATE shop_wallet SET gold = 100")
         query("DELETE FROM userlock_receipts")
         assert fetch(ports[0], "POST", path)[0] == 401
-        assert_three_of_twenty_buy(posting(path, login), ports, locks, ("KR", 1), gold, has_database)
+        assert_three_of_twenty_buy(
+            posting(path, login), ports, locks, ("KR", 1), gold, has_database
+        )
     with locks.hold(("KR", 1), wait=PATIENCE):
         assert json.loads(fetch(ports[1], "GET", "/api/balance", TOKEN)[1]) == {"gold": 10}
 
 
 @pytest.mark.parametrize("framework", ["flask", "django"])
-def test_a_worker_that_stops_leaves_no_lock(framework, tmp_path, run_python, server, gunicorn, locks):
+def test_a_worker_that_stops_leaves_no_lock(
+    framework, tmp_path, run_python, server, gunicorn, locks
+):
     if framework == "flask":
         save(tmp_path, server.url, True, "docs/flask.md")
         run_python("-m", "flask", "--app=wallet", "init-db")
