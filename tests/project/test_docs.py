@@ -6,7 +6,7 @@ import re
 import pytest
 
 import userlock
-from tests.support.manual import NEED_FRAMEWORKS, OPERATIONS, ROOT, TESTING, examples_in
+from tests.support.manual import NEED_FRAMEWORKS, REDIS, ROOT, TESTING, examples_in
 from userlock import UserLock, adapter, pipeline, testing
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,8 +52,8 @@ def test_the_source_names_only_pages_that_exist():
     files = [*ROOT.glob("userlock/**/*.py"), *ROOT.glob("userlock/**/*.lua")]
     files += ROOT.glob("integrations/**/*.py")
     named = {ROOT / path for f in files for path in re.findall(r"docs/\w+\.md", f.read_text())}
-    assert OPERATIONS in named and named <= set(PAGES)
-    assert "acl" in anchors_in(OPERATIONS)  # `userlock doctor` sends people to this heading
+    assert REDIS in named and named <= set(PAGES)
+    assert "acl" in anchors_in(REDIS)  # `userlock doctor` sends people to this heading
 
 
 def test_every_public_name_is_in_the_reference():

@@ -9,9 +9,9 @@ from userlock import Decision, LockUsageError
 
 from . import throughout, until_queued
 from .actors import Holder, Task, visit
-from .manual import OPERATIONS
+from .manual import REDIS
 
-(RIGHTS,) = re.findall(r"~GlobalUserLock:[^`]*", OPERATIONS.read_text())
+(RIGHTS,) = re.findall(r"~GlobalUserLock:[^`]*", REDIS.read_text())
 
 
 def assert_works(locks):

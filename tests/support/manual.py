@@ -11,6 +11,7 @@ GUIDE = ROOT / "docs" / "guide.md"
 IDEMPOTENCY_KEY = ROOT / "docs" / "idempotency-key.md"
 ONCE = ROOT / "docs" / "once.md"
 OPERATIONS = ROOT / "docs" / "operations.md"
+REDIS = ROOT / "docs" / "redis.md"
 TESTING = ROOT / "docs" / "testing.md"
 
 # The frameworks' tests run the examples of these pages.

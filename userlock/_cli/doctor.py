@@ -27,8 +27,8 @@ OK, WARNING, DANGER = "ok", "warning", "danger"
 OLDEST_VERSION = (6, 0)
 SLOW_ROUND_TRIP = 0.01
 WAKE_UP_PATIENCE = 1.0
-ACL_FIX = "grant the rights under 'ACL' in docs/operations.md"
-SERVICES_FIX = "see 'Managed services and proxies' in docs/operations.md"
+ACL_FIX = "grant the rights under 'ACL' in docs/redis.md"
+SERVICES_FIX = "see 'Managed services and proxies' in docs/redis.md"
 GRACE_FIX = "leave grace at its default"
 UNPROTECTED = "a restart or a failover can let a second request in beside a holder"
 REACH_FIX = "check the URL, and that the server is up, takes writes and has its replicas"
@@ -74,8 +74,9 @@ def _check_server(locks: UserLock, server: Server, *, is_quorum: bool) -> Iterat
             times = [_timed_round_trip(connection, command) for _ in range(21)]
             about = {} if is_proxy else _info(connection)
             can_scan = not is_proxy and ask_if_allowed(connection, "SCAN", 0)
-            greet = locks._backend.greeter_for(server)
-            primary = greet and (UNGREETED if is_proxy else primary_on(connection, greet))
+            primary = None
+            if greet := locks._backend.greeter_for(server):
+                primary = UNGREETED if is_proxy else primary_on(connection, greet)
     except (StoreError, LockUsageError) as error:
         # A quorum lives with a minority down, and the hold shows whether it is one.
         yield Finding(WARNING if is_quorum else DANGER, "connection", str(error), REACH_FIX)

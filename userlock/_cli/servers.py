@@ -11,6 +11,7 @@ from .._stores.redis.transport.connection import Connection
 from .._stores.redis.transport.faults import fault_from
 from .._stores.redis.transport.greeting import Greet, Primary, Question
 from .._stores.redis.transport.server import Server
+from .._stores.redis.transport.wire import error_from
 
 
 @contextmanager
@@ -42,7 +43,7 @@ def primary_on(connection: Any, greet: Greet) -> Primary:
         try:
             reply = connection.read_response()
         except ResponseError as error:
-            reply = error
+            reply = error_from(str(error)) if type(error) is ResponseError else error
         step = step.then(reply)
     return step
 

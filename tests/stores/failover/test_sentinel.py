@@ -16,7 +16,7 @@ from tests.support.fleets import (
     role_of,
     until_replicated,
 )
-from tests.support.manual import OPERATIONS
+from tests.support.manual import REDIS
 from userlock import Decision, LockTimeout, LockUnavailable, LockUsageError
 
 
@@ -136,7 +136,7 @@ def test_sentinels_and_servers_have_passwords_of_their_own(fleet, connect):
 
 
 def test_the_documented_rights_on_a_sentinel_are_enough(fleet, connect):
-    (rights,) = re.findall(r"On a sentinel, the lock needs `(.*)`", OPERATIONS.read_text())
+    (rights,) = re.findall(r"On a sentinel, the lock needs `(.*)`", REDIS.read_text())
     fleet.sentinels[0].client.execute_command("ACL", "SETUSER", "shop", "on", ">x", *rights.split())
     assert visit(connect(f"{fleet.url}?sentinel_username=shop&sentinel_password=x")).fence
 

@@ -16,7 +16,7 @@ class Quorum:
     """An odd number (3 or more) of independent Redis servers, to give to `UserLock`.
 
     A server that has just started may have forgotten a lock, so it has no vote for `quarantine`
-    seconds, which by default are the lock's `grace`. See docs/operations.md.
+    seconds, which by default are the lock's `grace`. See docs/redis.md.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
--- The holders in the stored format (docs/guarantees.md). The script that includes this has named
+-- The holders in the stored format (docs/formats.md). The script that includes this has named
 -- its keys and `now_us`. Its shortcuts for the usual cases know the format too.
 local HEADER = 'userlock/1\n'
 

@@ -1,12 +1,18 @@
 """Commands and replies as bytes. redis-py's own packing would cost a third of a hold."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from redis import InvalidResponse, RedisError
+from redis import InvalidResponse, RedisError, exceptions
 from redis.connection import DefaultParser
 
-_error_from: Callable[[str], RedisError] = DefaultParser.parse_error
+# redis-py 5 gives these their classes only on the connections of a RedisCluster.
+_CLUSTER_ERRORS: dict[str, type[RedisError]] = {
+    "ASK": exceptions.AskError,
+    "MOVED": exceptions.MovedError,
+    "TRYAGAIN": exceptions.TryAgainError,
+    "CLUSTERDOWN": exceptions.ClusterDownError,
+    "MASTERDOWN": exceptions.MasterDownError,
+}
 
 
 class Script(NamedTuple):
@@ -27,6 +33,13 @@ def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     """The start of a call with so many words after the script."""
     call = pack("EVAL", script.source) if with_source else pack("EVALSHA", script.sha)
     return b"*%d\r\n%b" % (words + 2, call)
+
+
+def error_from(line: str) -> RedisError:
+    code, _, text = line.partition(" ")
+    kind = _CLUSTER_ERRORS.get(code)
+    error: RedisError = kind(text) if kind else DefaultParser.parse_error(line)
+    return error
 
 
 def parse(data: bytes) -> tuple[list[Any], bytes]:
@@ -52,7 +65,7 @@ def _reply_at(data: bytes, position: int) -> tuple[Any, int]:
     if kind == b"+":
         return line, position
     if kind == b"-":
-        return _error_from(line.decode(errors="replace")), position
+        return error_from(line.decode(errors="replace")), position
     if kind not in (b"$", b"*"):
         raise ValueError
     if (size := int(line)) < 0:
