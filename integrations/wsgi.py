@@ -101,6 +101,9 @@ class _Exchange(Exchange["_Response"]):
         app = on_refusal(self.environ, refusal) if on_refusal else None
         return None if app is None else self._start(app, has_run=False)
 
+    def discard(self, result: "_Response") -> None:
+        result.close()
+
     def recover(self, recover: Callable[..., Any]) -> "_Response":
         return self._start(recover)
 

@@ -44,7 +44,7 @@ class Codec:
         self._accept_encoding: str = environ.get("HTTP_ACCEPT_ENCODING", "")
 
     def dumps(self, answer: Answer) -> bytes:
-        head = [answer.status, _without(answer.headers, "set-cookie")]
+        head = [answer.status, _without(answer.headers, "set-cookie", "idempotent-replayed")]
         # The release 0.2 reads only a pair, and takes anything else for a lost answer.
         head += [answer.session] if answer.session else []
         return b"%b\n%b" % (json.dumps(head).encode(), answer.body)

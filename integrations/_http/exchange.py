@@ -38,7 +38,7 @@ class Exchange(ABC, Generic[R]):
         self.args: Sequence[object] = ()  # of the view, for `also=` and `once=`
         self.kwargs: Mapping[str, object] = {}
         self.runs: list[Run] = []  # a guest who logs in has two
-        self.is_exempt = False  # it runs no view, as a 404, and so never takes a lock
+        self.is_exempt = False  # it runs no view, as after a 404 or a refusal, and needs no lock
         self.is_in_view = False  # `lock` has let it go on, and the view has not ended
         self.is_watched = False  # it has credentials but no user, so its writes are suspect
         self._route: tuple[Settings, Rule] | None = None
@@ -91,6 +91,12 @@ class Exchange(ABC, Generic[R]):
     def on_key(self) -> None:
         """The request has a key, and is no replay, so its response will be kept."""
 
+    def discard(self, result: Any) -> None:
+        """A view has swallowed its interruption and returned this, which will not be sent."""
+
+    def has_credentials(self) -> bool:
+        return bool(self.environ.get("HTTP_AUTHORIZATION"))
+
     def has_changed_session(self) -> bool:
         return False
 
@@ -113,7 +119,8 @@ class Exchange(ABC, Generic[R]):
         if (instead := self._instead) is None:
             return result
         self._instead, self.is_in_view = None, False
-        getattr(result, "close", bool)()  # of a view that has swallowed its interruption
+        if result is not None:
+            self.discard(result)
         return instead()
 
     def lock(self) -> None:
@@ -126,7 +133,7 @@ class Exchange(ABC, Generic[R]):
         elif not self.turn.leases:
             is_guest = is_locked and self.may_be_guest()
             self._take(settings.guest_of(self.environ) if is_guest else None, is_guest=True)
-            if is_locked and not self.turn.leases and self.environ.get("HTTP_AUTHORIZATION"):
+            if is_locked and not self.turn.leases and self.has_credentials():
                 self.is_watched = True
                 self.turn.watch(settings.locks, rule, self._user_by_now, self.has_changed_session)
         self.is_in_view = True
@@ -222,6 +229,7 @@ class Exchange(ABC, Generic[R]):
         return Transport(settings.once, target, key, self.digest, Codec(self.environ), is_safe)
 
     def _refuse(self, refusal: Refusal) -> R:
+        self.is_exempt = True  # an error page that shows who is logged in must not wait again
         own = self.on_refusal(refusal)
         return self.respond(answer_for(refusal)) if own is None else own
 

@@ -99,6 +99,10 @@ class DjangoExchange(Exchange[HttpResponseBase]):
             return super().arguments()
         return self.args, _ninja.arguments_of(self._operation, self.request, self.kwargs)
 
+    def has_credentials(self) -> bool:
+        """ninja also accepts a key in a header of any name, in the query or in a cookie."""
+        return super().has_credentials() or "auth" in vars(self.request)
+
     def has_changed_session(self) -> bool:
         return bool(getattr(getattr(self.request, "session", None), "modified", False))
 

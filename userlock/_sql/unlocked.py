@@ -53,7 +53,7 @@ class UnlockedWrites:
         if self._find_user is None:
             self._complaint = "it is marked as read-only"
         elif self._user is None:
-            self._complaint = "it has an Authorization header, but nothing named its user; " + _CURE
+            self._complaint = "it has credentials, but nothing named its user; " + _CURE
         else:
             self._complaint = "its user became known only inside the view; " + _CURE
             if self._must_refuse(self._user, source):

@@ -102,6 +102,12 @@ def test_the_lock_is_taken_there_with_the_routes_markers_and_kept_to_the_end(sit
         assert post().json["type"] == "urn:userlock:busy"
 
 
+def test_the_answer_to_a_refusal_may_authenticate_again(site):
+    site.on_refusal = lambda: site.locks.lock_request(1024)
+    with Holder(site.locks):
+        assert site.serve(buying(site))().status_code == 429
+
+
 def test_it_works_inside_user(site, events):
     site.user = lambda: site.locks.lock_request(1024)
     post = site.serve(lambda read: site.bank.credit() or str(site.locks.current().user))

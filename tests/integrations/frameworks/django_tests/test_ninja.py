@@ -11,7 +11,7 @@ from django.test import Client
 from django.urls import path
 from ninja import NinjaAPI, Schema
 from ninja.decorators import decorate_view
-from ninja.security import HttpBearer
+from ninja.security import APIKeyQuery, HttpBearer
 from rest_framework.authtoken.models import Token
 
 from tests.support import OTHER, until_queued
@@ -59,6 +59,18 @@ def test_whose_lock_it_takes(api, configure, give, settings, user):
     assert Client().post("/", headers=BEARER).json() == user
     assert Client().post("/", headers={"Authorization": "Bearer wrong"}).status_code == 401
     assert bearer.calls == 2
+
+
+def test_a_write_is_reported_if_the_key_names_no_user(api, configure):
+    class Key(APIKeyQuery):
+        def authenticate(self, request, key):
+            return key
+
+    events = []
+    api.post("/", auth=Key())(lambda request: Player.objects.update(gold=1))
+    configure(path("", api.urls), ON_EVENT=events.append)
+    assert Client().post("/?key=secret").json() == 1
+    assert [each.kind for each in events] == ["anonymous", "unlocked_write"]
 
 
 def test_an_operation_without_authenticators_locks_the_sessions_user(api, configure, client):

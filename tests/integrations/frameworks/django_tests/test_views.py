@@ -10,11 +10,15 @@ from django.test import Client
 from django.urls import include, path
 from django.utils.decorators import method_decorator
 from django.views import View
+from rest_framework.authentication import BaseAuthentication
 from rest_framework.decorators import action, api_view, parser_classes
+from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.generics import CreateAPIView
 from rest_framework.parsers import BaseParser, MultiPartParser
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
+from rest_framework.versioning import QueryParameterVersioning
+from rest_framework.views import APIView
 from rest_framework.viewsets import ViewSet
 
 from tests.support import OTHER
@@ -136,3 +140,26 @@ def test_a_view_that_a_plain_function_hides_is_locked_as_it_authenticates(config
     assert Client().get("/", headers=TOKEN).json() is True
     with Holder(locks):
         assert Client().get("/", headers=TOKEN).status_code == 429
+
+
+def test_an_authenticator_runs_once_and_sees_what_it_would_see_in_the_view(configure, player):
+    seen = []
+
+    class Versioned(BaseAuthentication):
+        def authenticate(self, request):
+            seen.append((request.version, request.accepted_renderer.format))
+            if request.version != "2":
+                raise AuthenticationFailed
+            return player, "token"
+
+    class Who(APIView):
+        authentication_classes, versioning_class = (Versioned,), QueryParameterVersioning
+
+        def get(self, request):
+            by = type(request.successful_authenticator).__name__
+            return Response([by, request.auth, request._request.user is request.user is player])
+
+    configure(Who.as_view())
+    assert Client().get("/?version=2").json() == ["Versioned", "token", True]
+    assert Client().get("/?version=1").status_code == 403
+    assert seen == [("2", "json"), ("1", "json")]
