@@ -1,4 +1,4 @@
-"""Moves money under faults, prints a table, and fails on a broken promise.
+"""Moves money under faults, prints tables, and fails on a broken promise.
 
 The short form starts afresh each time. The long form keeps each piece's result under .chaos/, in
 a folder named after the code that it ran on, and goes on where it was interrupted.
@@ -10,9 +10,10 @@ import shutil
 import signal
 import sys
 
+from tests.support.history import code_version
 from tests.support.manual import ROOT
 
-from .pieces import broken_pieces, code_version, long_pieces, result_of, run_all, short_pieces
+from .pieces import broken_pieces, long_pieces, result_of, run_all, short_pieces
 from .report import failures_of, lines_about
 from .setups import SETUPS
 from .workers import compile_imports
@@ -25,9 +26,9 @@ def arguments():
     add = parser.add_argument
     add("--long", action="store_true", help="run the long form")
     add("--table", action="store_true", help="print the long form's saved results, and run nothing")
-    add("--pieces", type=positive, default=5, help="of the long form, for each set-up (default: 5)")
-    add("--faults", type=positive, default=29, help="in each of those (default: 29)")
-    add("--jobs", type=positive, default=5, help="pieces that run side by side (default: 5)")
+    add("--pieces", type=positive, default=6, help="of the long form, for each set-up (default: 6)")
+    add("--faults", type=positive, default=25, help="in each of those (default: 25)")
+    add("--jobs", type=positive, default=6, help="pieces that run side by side (default: 6)")
     add("--seed", type=int, default=1)
     add("--setup", action="append", choices=[*SETUPS, "broken"], help="(default: all)")
     return parser.parse_args()
@@ -40,7 +41,7 @@ def positive(text):
 
 
 def main():
-    given, version = arguments(), code_version()
+    given, version = arguments(), code_version("tests/chaos")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     chosen = given.setup or [*SETUPS, "broken"]
     setups = [each for each in SETUPS if each in chosen]

@@ -32,7 +32,7 @@ class Campaign:
         self._seed = seed
         self._chance = random.Random(seed)
 
-    def run(self, setup_class, faults, breakage=None):
+    def run(self, setup_class, faults, *, is_checked, breakage=None):
         """Returns the history, whose last event is what the database holds."""
         with ExitStack() as stack:
             self._postgres = stack.enter_context(Postgres("shared_buffers=16MB"))
@@ -40,12 +40,16 @@ class Campaign:
             setup = self._setup = setup_class(self._folder, self._network)
             stack.enter_context(setup.fleet)
             facts = {"store": setup.kind, "replicas": setup.replicas, "followers": setup.followers}
-            self._history.note("setup", **facts)
+            self._history.note("setup", is_checked=is_checked, is_mixed=setup.is_mixed, **facts)
             setup.settle()
             self._failovers, self._span_start = setup.failovers(), time.monotonic()
 
-            with self._new_workers(breakage) as self._workers:
-                with Clients(self._workers.addresses, self._history, self._seed) as self._clients:
+            # 0.2 has no claims, and a claim would hide a broken receipt.
+            has_claims = is_checked and not setup.is_mixed and not breakage
+            uses = {"is_checked": is_checked, "has_claims": has_claims}
+            with self._new_workers(uses, breakage) as self._workers:
+                arguments = (self._workers.addresses, self._history, self._seed)
+                with Clients(*arguments, has_claims=has_claims) as self._clients:
                     self._recover("none")
                     for fault in faults:
                         self._inflict(fault)
@@ -162,7 +166,7 @@ class Campaign:
 
         return wait_for(what, unless_crashed)
 
-    def _new_workers(self, breakage):
+    def _new_workers(self, uses, breakage):
         setup = self._setup
         for port in {server.port for server in [*setup.fleet.servers, *setup.entry_points()]}:
             for host in HOSTS:
@@ -175,6 +179,7 @@ class Campaign:
             ports=[server.port for server in setup.entry_points()],
             replicas=setup.replicas,
             database_url=self._postgres.url,
+            uses=uses,
             breakage=breakage,
         )
 

@@ -14,14 +14,16 @@ TIMEOUT = 1.5  # less than a slow hold or a pause, so a repeat can meet its own 
 PATIENT_TIMEOUT = 6
 TO_ANOTHER_USER = 0.1
 SLOW = 0.01
+CLAIMED = 0.3  # of the transfers, where the bank has `claim_first`
 REPLY_LOST = 0.05
 
 
 class Clients:
     """Each user has one at each worker. A repeat goes to the next worker."""
 
-    def __init__(self, addresses, history, seed):
+    def __init__(self, addresses, history, seed, *, has_claims):
         self._addresses, self._history, self._seed = addresses, history, seed
+        self._claimed = CLAIMED if has_claims else 0
         self._is_sending = self._is_retrying = True
         self._threads = []
 
@@ -65,6 +67,7 @@ class Clients:
             time.sleep(chance.uniform(0, 0.6))
 
     def _deliver(self, transfer, worker, chance, seconds_for, timeout):
+        transfer["payment"] = "claim_first" if chance.random() < self._claimed else "plain"
         self._history.note("sent", **transfer)
         while self._is_retrying:
             request = {"transfer": transfer, "seconds": seconds_for(chance)}

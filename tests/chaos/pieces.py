@@ -1,45 +1,43 @@
 """A campaign is cut into seeded pieces. Each runs in a process of its own, and saves its result."""
 
-import hashlib
 import json
 import multiprocessing
 import multiprocessing.connection
 import random
 import shutil
 import signal
-import subprocess
 import time
 import traceback
 from itertools import chain
 from typing import NamedTuple
 
-from tests.support.manual import ROOT
+from tests.support.history import code_version, git
 
 from .campaign import COMMON_FAULTS, Campaign
 from .checker import check
 from .setups import SETUPS
 
-SOURCES = ["userlock", "integrations", "tests/chaos", "tests/support"]
-
-# The short form has each kind of fault, and each set-up, at least once.
+# The short form has each kind of fault, and each set-up, at least once. The slowest come first.
 SHORT = {
-    "sentinel": ["restart", "lagging_failover", "split_brain", "sentinel_partition"],
-    "sentinel-confirmed": ["freeze", "lagging_failover", "lagging_replica", "split_brain"],
-    "cluster": ["kill", "bus_partition", "migration"],
+    "sentinel": ["restart", "quick_failover", "split_brain", "sentinel_partition"],
+    "sentinel-confirmed": ["restart", "lagging_failover", "lagging_replica", "split_brain"],
+    "cluster": ["kill", "quick_failover", "migration"],
     "cluster-confirmed": ["lagging_failover", "bus_partition"],
+    "mixed": ["restart", "partition", "pause_holder", "kill_holder"],
     "quorum": ["restart", "freeze", "partition"],
     "server": ["kill_after_commit", "restart_database", "close_idle", "silence_idle"],
-    "mixed": ["restart", "partition", "pause_holder", "kill_holder"],
 }
 assert set(chain(*SHORT.values())) == set(
     chain(COMMON_FAULTS, *(s.faults for _, s in SETUPS.values()))
 )
+SHORT_WITH_LOCK_ALONE = {"sentinel-confirmed", "cluster"}
 
 # The faults under which each breakage shows, and what the checker must then say.
 BROKEN = {
-    "lock": (["pause_holder"] * 3, "two valid leases overlapped"),
-    "commit check": (["restart"] * 5, "an update was lost"),
-    "receipt": (["kill_after_commit"] * 2, "a key was applied twice"),
+    "lock": (["pause_holder"] * 2, ["two valid leases overlapped"]),
+    "grace": (["restart"] * 4, ["two valid leases overlapped", "an update was lost"]),
+    "commit check": (["restart"] * 4, ["an update was lost"]),
+    "receipt": (["kill_after_commit"] * 2, ["a key was applied twice"]),
 }
 
 
@@ -48,36 +46,34 @@ class Piece(NamedTuple):
     setup: str
     seed: str
     faults: list
+    is_checked: bool  # or else its workers have the lock alone
     breakage: str | None = None
 
 
 def long_pieces(setups, seed, count, rounds):
-    """Each piece has every fault of its set-up equally often, as nearly as `count` allows."""
+    """Each piece has every fault of its set-up equally often, as nearly as `count` allows.
+
+    Every second round has the lock alone.
+    """
     for number in range(1, rounds + 1):
         for setup in setups:
             name = f"{setup}-seed{seed}-{count}faults-{number}"
             chance, kinds = random.Random(name), [*SETUPS[setup][1].faults, *COMMON_FAULTS]
             faults = [each for _ in range(count) for each in chance.sample(kinds, len(kinds))]
-            yield Piece(name, setup, name, faults[:count])
+            yield Piece(name, setup, name, faults[:count], is_checked=number % 2 == 1)
 
 
 def short_pieces(setups, seed):
-    for setup in setups:
+    for setup in [each for each in SHORT if each in setups]:
         name, faults = f"{setup}-seed{seed}", SHORT[setup]
-        yield Piece(name, setup, name, random.Random(name).sample(faults, len(faults)))
+        faults = random.Random(name).sample(faults, len(faults))
+        yield Piece(name, setup, name, faults, is_checked=setup not in SHORT_WITH_LOCK_ALONE)
 
 
 def broken_pieces(seed):
     for breakage, (faults, _) in BROKEN.items():
         name = f"broken-{breakage.replace(' ', '-')}-seed{seed}"
-        yield Piece(name, "server", name, faults, breakage)
-
-
-def code_version():
-    """The last commit that changed what a run depends on, and a digest of any later edits."""
-    commit = _git("log", "-1", "--format=%h", "--abbrev=10", "--", *SOURCES).strip()
-    edits = _git("status", "--porcelain", "--", *SOURCES) + _git("diff", "HEAD", "--", *SOURCES)
-    return f"{commit}-edited-{hashlib.sha256(edits.encode()).hexdigest()[:8]}" if edits else commit
+        yield Piece(name, "server", name, faults, breakage != "grace", breakage)
 
 
 def result_of(piece, folder):
@@ -121,12 +117,13 @@ def _run(piece, folder, version):
 
     shutil.rmtree(files := folder / piece.name, ignore_errors=True)  # of an interrupted try
     files.mkdir()
-    result = {**piece._asdict(), "commit": _git("rev-parse", "HEAD").strip(), "code": version}
+    result = {**piece._asdict(), "commit": git("rev-parse", "HEAD").strip(), "code": version}
     started = time.monotonic()
     try:
         campaign = Campaign(files, piece.seed)
-        history = campaign.run(SETUPS[piece.setup][1], piece.faults, piece.breakage)
-        assert code_version() == version, "the code was changed during the run"
+        options = {"is_checked": piece.is_checked, "breakage": piece.breakage}
+        history = campaign.run(SETUPS[piece.setup][1], piece.faults, **options)
+        assert code_version("tests/chaos") == version, "the code was changed during the run"
         counts, broken = check(history)
         result |= {"counts": counts, "broken": broken}
     except Exception:
@@ -135,7 +132,3 @@ def _run(piece, folder, version):
         result["seconds"] = round(time.monotonic() - started, 1)
         (draft := folder / f"{piece.name}.draft").write_text(json.dumps(result, indent=1))
         draft.rename(draft.with_suffix(".json"))
-
-
-def _git(*arguments):
-    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True)

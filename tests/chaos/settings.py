@@ -1,6 +1,7 @@
 """What the campaign, its clients and its workers agree on. Times are scaled down, in seconds."""
 
 LOCK = {"lease": 2, "wait": 1, "max_hold": 10, "redis_timeout": 0.4}
+GRACE = LOCK["redis_timeout"] + 1  # less than a lease, so that a holder has to reclaim its lock
 DETECTION_MS = 500  # until a silent primary counts as down
 LONG_FAULT = LOCK["lease"] + 0.5
 

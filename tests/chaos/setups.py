@@ -21,7 +21,7 @@ from tests.support.fleets import (
 )
 from tests.support.server import free_port
 
-from .settings import DETECTION_MS, LOCK, LONG_FAULT
+from .settings import DETECTION_MS, GRACE, LOCK, LONG_FAULT
 from .waiting import wait_for
 
 LAG = 0.3
@@ -91,7 +91,7 @@ class ThreeVoters(OneServer):
 
     def settle(self):
         def is_out_of_quarantine(server):  # Redis counts its age in whole seconds
-            return server.client.info("server")["uptime_in_seconds"] > LOCK["lease"] + 1
+            return server.client.info("server")["uptime_in_seconds"] > GRACE + 1
 
         wait_for("the quarantine", lambda: all(map(is_out_of_quarantine, self.fleet.servers)))
 
@@ -103,6 +103,12 @@ class Replicated(OneServer):
     def lagging_failover(self, primary, aim):
         self._lag(primary, aim)
         primary.stop()
+        self._bring_back(primary)
+
+    def quick_failover(self, primary, aim):
+        """As the last, but a replica is promoted at once, while the holder's lease still lasts."""
+        self._lag(primary, aim)
+        self._kill_and_promote(primary)
         self._bring_back(primary)
 
     def _lag(self, primary, aim):
@@ -118,7 +124,8 @@ class Sentinels(Replicated):
     kind = "sentinel"
     faults = (
         *OneServer.faults,
-        *("lagging_failover", "lagging_replica", "split_brain", "sentinel_partition"),
+        *("lagging_failover", "quick_failover", "lagging_replica"),
+        *("split_brain", "sentinel_partition"),
     )
     followers = 2
 
@@ -179,6 +186,10 @@ class Sentinels(Replicated):
     def _new_fleet(self, folder):
         return _SentinelsWithLogin(folder)
 
+    def _kill_and_promote(self, primary):
+        primary.stop()
+        self.fleet.fail_over(primary)
+
     def _wait_for_failover(self, primary):
         wait_for("a failover", lambda: self.fleet.primary() is not primary)
 
@@ -211,7 +222,7 @@ class ConfirmedSentinels(Sentinels):
 
 class Shards(Replicated):
     kind = "cluster"
-    faults = (*OneServer.faults, "lagging_failover", "bus_partition", "migration")
+    faults = (*OneServer.faults, "lagging_failover", "quick_failover", "bus_partition", "migration")
     followers = 1
     _primaries, _failovers = None, 0
 
@@ -250,6 +261,16 @@ class Shards(Replicated):
     def _new_fleet(self, folder):
         return ClusterFleet(folder, node_timeout=DETECTION_MS)
 
+    def _kill_and_promote(self, primary):
+        primary.stop()
+        (replica,) = [
+            each
+            for each in self.fleet.servers
+            if each is not primary
+            and each.client.info("replication").get("master_port") == primary.port
+        ]
+        cluster(replica, "FAILOVER", "TAKEOVER")
+
     def _move_bus(self, ports):
         """The relays carry it only for this fault, as they can't keep up with it under load."""
 
@@ -281,5 +302,5 @@ SETUPS = {
     "cluster-confirmed": ("Cluster, `replicas=1`", ConfirmedShards),
     "quorum": ("`Quorum` of three", ThreeVoters),
     "server": ("One server", OneServer),
-    "mixed": ("One server, beside 0.1", MixedFleet),
+    "mixed": ("One server, beside 0.2", MixedFleet),
 }

@@ -1,7 +1,7 @@
 """A server of the fleet. Like gunicorn, it loads the application once, and forks its workers.
 
-Each line of its input names a worker's host, and it answers with that worker's process id. The
-release runs this file too. It has no checked commits, so there a request only holds its locks.
+Each line of its input names a worker's host, and it answers with that worker's process id. Release
+0.2 runs this file too.
 """
 
 import json
@@ -19,13 +19,14 @@ from pathlib import Path
 import redis
 
 import userlock
-from userlock import LockBusy, LockUnavailable, Quorum, UserLock
+from userlock import Quorum
 
+from . import bank
 from .breakages import BREAKAGES, replace
 from .history import History
-from .settings import LOCK, owner_of
+from .settings import GRACE, LOCK, owner_of
 
-IS_RELEASE = not hasattr(userlock, "Once")
+IS_0_2 = not hasattr(userlock.EventKind, "RECLAIMED")
 
 unanswered = set()  # the tokens whose release was left to the background
 
@@ -37,24 +38,30 @@ class Attempt:
         self.transfer = transfer
         owners = dict.fromkeys(owner_of(transfer[side]) for side in ("source", "target"))
         self.users = [("KR", owner) for owner in owners]
-        self.outcome = "held"
-        self._note = partial(history.note, pid=os.getpid(), key=transfer["key"])
+        self.name = os.urandom(8).hex()
+        self.outcome = "replayed"  # unless the bank says otherwise
+        self._note = partial(history.note, pid=os.getpid(), key=transfer["key"], attempt=self.name)
         self._seconds = seconds
         self._asked = time.monotonic()
-        self._leases, self._valid_until = {}, {}
+        self._leases, self._valid_until = {}, {}  # by user
 
     @contextmanager
     def inside(self, leases):
         for (_, user), lease in zip(self.users, leases, strict=True):
-            self._leases[hold := os.urandom(8).hex()] = lease
-            self._note("entered", hold=hold, user=user, asked=self._asked)
+            self._leases[user] = lease
+            self._note("entered", user=user, asked=self._asked, is_of_0_2=IS_0_2)
         try:
             self._look()
             yield
         finally:
             self._look()
-            for hold in self._leases:
-                self._note("ended", hold=hold, valid_until=self._valid_until.get(hold, 0))
+            for user, lease in self._leases.items():
+                valid_until = self._valid_until.get(user, 0)
+                self._note("ended", user=user, valid_until=valid_until, ran_out=has_run_out(lease))
+
+    def charge(self):
+        """The history stands for the payment provider."""
+        self._note("charged")
 
     def linger(self, phase):
         self._note(phase)
@@ -64,19 +71,23 @@ class Attempt:
             self._look()
 
     def finish(self):
-        for hold, lease in self._leases.items():
-            self._note("left", hold=hold, lost=lease.lost, answered=was_release_answered(lease))
+        for user, lease in self._leases.items():
+            self._note("left", user=user, lost=lease.lost, answered=was_release_answered(lease))
         self._note("attempt", outcome=self.outcome)
 
     def _look(self):
         now = time.monotonic()  # first, so that a pause can't make a lease seem valid for longer
-        self._valid_until |= {hold: now for hold, lease in self._leases.items() if lease.locked}
+        self._valid_until |= {user: now for user, lease in self._leases.items() if lease.locked}
+
+
+def has_run_out(lease):
+    """No public name tells why a lease was lost."""
+    loss = lease._acquisition.loss()
+    return loss is not None and loss.name in ("EXPIRED", "OVERRAN")
 
 
 def was_release_answered(lease):
-    """Whether Redis answered it while the lease lasted. No public name tells."""
-    if IS_RELEASE:
-        return not lease._hold.request.needs_release and time.monotonic() < lease._hold.valid_until
+    """Whether Redis answered it while the lease lasted."""
     held = lease._acquisition
     return held.request.token not in unanswered and time.monotonic() < held.lasts_until
 
@@ -91,13 +102,6 @@ def watch_releases():
     replace(_Background, "put", note_and_put)
 
 
-def only_hold(locks, attempt):
-    with suppress(LockBusy, LockUnavailable), locks.hold_all(*attempt.users) as leases:
-        with attempt.inside(leases):
-            attempt.linger("before_commit")
-            attempt.linger("after_commit")
-
-
 def target_of(kind, ports, host):
     """This worker reaches every server through relays on `host`, a loopback address of its own."""
     if kind == "sentinel":
@@ -106,7 +110,7 @@ def target_of(kind, ports, host):
     if kind == "cluster":
         return redis.RedisCluster(host, ports[0], address_remap=lambda address: (host, address[1]))
     urls = [f"redis://{host}:{port}" for port in ports]
-    return Quorum(urls, quarantine=LOCK["lease"]) if kind == "quorum" else urls[0]
+    return Quorum(urls) if kind == "quorum" else urls[0]
 
 
 @contextmanager
@@ -135,18 +139,25 @@ def serve(listener, handle, history):
             threading.Thread(target=answer, args=(listener.accept()[0],)).start()
 
 
-def main(kind, ports, replicas, database_url, history_path, listeners, breakage, creates_tables):
+def note_reclaim(history, event):
+    if event.kind is userlock.EventKind.RECLAIMED:
+        history.note("reclaimed")
+
+
+def main(
+    kind, ports, replicas, database_url, history_path, listeners, breakage, creates_tables, uses
+):
+    """`uses` has the options of the `Bank`."""
     assert Path(userlock.__file__).parents[1] == Path.cwd(), userlock.__file__
     logging.disable()
-    history = History(history_path)
-    if not IS_RELEASE:
-        from . import bank
-
-        watch_releases()
-        if creates_tables:
-            bank.create_tables(database_url)
-        if breakage:
-            BREAKAGES[breakage]()
+    history, settings = History(history_path), {**LOCK, "replicas": replicas}
+    if not IS_0_2:
+        settings |= {"grace": GRACE, "on_event": partial(note_reclaim, history)}
+    watch_releases()
+    if creates_tables:
+        bank.create_tables(database_url, uses["is_checked"])
+    if breakage:
+        BREAKAGES[breakage](settings)
 
     # No child is reaped, so that its process id stays its own while the campaign may signal it.
     for host in map(str.strip, sys.stdin):
@@ -154,12 +165,8 @@ def main(kind, ports, replicas, database_url, history_path, listeners, breakage,
             print(pid, flush=True)
             continue
         with ending_on_error(history):
-            target, settings = target_of(kind, ports, host), {**LOCK, "replicas": replicas}
-            if IS_RELEASE:
-                handle = partial(only_hold, UserLock(target, **settings))
-            else:
-                handle = bank.new_handler(target, settings, database_url)
-            serve(socket.socket(fileno=listeners[host]), handle, history)
+            own = bank.Bank(target_of(kind, ports, host), settings, database_url, **uses)
+            serve(socket.socket(fileno=listeners[host]), own.handle, history)
         os._exit(0)
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from tests.support.history import RELEASE, unpack
+from tests.support.history import RELEASE_0_2, unpack
 from tests.support.manual import ROOT
 
 from .settings import HOSTS
@@ -44,7 +44,7 @@ class Workers:
                 self._start_parent(ROOT, 1),
             ]
             if self._is_mixed:
-                release = unpack(RELEASE, self._folder / "release")
+                release = unpack(RELEASE_0_2, self._folder / "release")
                 parents += [self._start_parent(release, 0), self._start_parent(release, 1)]
             self._parents = {host: parents[n % len(parents)] for n, host in enumerate(HOSTS)}
             self._stack.callback(self._kill_all)

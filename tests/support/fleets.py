@@ -76,9 +76,9 @@ class SentinelFleet(Fleet):
         _, port = self.sentinels[-1].client.execute_command(*question)
         return next(server for server in self.servers if server.port == int(port))
 
-    def fail_over(self):
+    def fail_over(self, old=None):
         """Returns the new primary. The old one takes writes until a sentinel gets round to it."""
-        old, sentinel = self.primary(), self.sentinels[-1].client
+        old, sentinel = old or self.primary(), self.sentinels[-1].client
 
         def new_primary():
             state = sentinel.sentinel_masters()[SERVICE]
