@@ -16,19 +16,47 @@ from hypothesis.stateful import (
 from tests.support import KEY, model
 from userlock._scope import Scope
 from userlock._stores import backend_for, base, memory
+from userlock._stores.redis.format import marker_key
 
 # Leases and places end halfway between two ticks, so real time can't tip a comparison.
 TICK = 1000
+MARKER = marker_key("", 0).encode()
 
 
 class RedisWorld:
     """Moves time on by moving every stored expiry back."""
 
-    def __init__(self, server):
-        self.client = server.client
+    has_grace = True
+
+    def __init__(self, promoted):
+        self.client = promoted.client
+        self._backend = backend_for(promoted.url, timeout=20, replicas=0, grace=600, prefix="")
+        self.store = None
+        self.replace_primary({})
+        self.end_grace()
+
+    def copy_data(self):
+        keys = self.client.scan_iter()
+        return {key: (self.client.pttl(key), self.client.dump(key)) for key in keys}
+
+    def replace_primary(self, data):
+        """A promoted server without a marker is a new primary to a process that did not know it."""
         self.client.flushall()
-        self.store = backend_for(server.url, timeout=20, replicas=0, grace=0, prefix="").open(print)
+        for key in data.keys() - {MARKER}:
+            self.client.restore(key, *data[key])
+        self._reconnect()
+
+    def end_grace(self):
+        name, *_ = self.client.get(MARKER).split()
+        self.client.set(MARKER, name + b" 1 2")
+        self._reconnect()
+
+    def _reconnect(self):
+        if self.store:
+            self.store.close()
+        self.store = self._backend.open(print)
         self.store._subscriber.close()  # nobody sleeps here
+        self.store.inspect(KEY)
 
     def advance(self, seconds):
         alive = f"{{{KEY}}}:alive"
@@ -53,6 +81,8 @@ class RedisWorld:
 
 
 class MemoryWorld:
+    has_grace = False
+
     def __init__(self):
         self.now = 0
         self.store = memory.MemoryStore(clock=lambda: self.now)
@@ -78,12 +108,17 @@ class MemoryWorld:
 class Machine(RuleBasedStateMachine):
     def __init__(self, world):
         super().__init__()
-        self.world, self.store = world, world.store
+        self.world = world
         self.model = model.Model()
         self.requests = {}  # every request ever made, by its counterpart in the model
         self.answers, self.fences = {}, {}  # the last that each has had
         self.open, self.cancelled = [], []
         self.granted = []
+        self.replica = None  # the world's data and the model's, when replication stopped
+
+    @property
+    def store(self):
+        return self.world.store
 
     def teardown(self):
         self.store.close()
@@ -115,19 +150,20 @@ class Machine(RuleBasedStateMachine):
     def ask_again(self, index, queue):
         ask = self.pick(index)
         request = self.requests[ask]
-        was_held, old_fence = ask in self.model.holders and ask.claimed, self.fences[ask]
+        was_held, old_fence = self.model.is_held(ask), self.fences[ask]
         answer = self.answers[ask] = self.store.acquire(request, queue, self.answers.get(ask))
         if isinstance(answer, base.Granted):
             outcome, self.fences[ask] = "granted", answer.fence
         else:
-            outcome = "full" if answer.queue_full else "busy"
+            outcome = "full" if answer.queue_full else "busy" if answer.is_queued else "left"
+            assert (answer.grace is not None) == self.model.in_grace
         assert outcome == self.model.acquire(ask, queue)
-        if was_held:
+        if outcome == "granted" and was_held:
             assert answer.fence == old_fence
         elif outcome == "granted":
             assert all(answer.fence > f for other, f in self.granted if model.conflict(ask, other))
             self.granted.append((ask, answer.fence))
-        elif outcome == "full" or not queue:
+        elif outcome != "busy":
             assert not base.needs_release(answer) and not answer.in_doubt
             self.open.remove(ask)
 
@@ -155,39 +191,94 @@ class Machine(RuleBasedStateMachine):
     def acquire_arrives_after_its_cancellation(self):
         self.world.arrives_late(self.cancelled.pop())
 
+    @precondition(lambda self: self.world.has_grace and self.open and not self.replica)
+    @rule()
+    def replication_stops(self):
+        self.replica = self.world.copy_data(), self.model.data.copy()
+
+    @precondition(lambda self: self.world.has_grace and self.granted)
+    @rule()
+    def primary_restarts_or_is_replaced_by_its_replica(self):
+        theirs, ours = self.replica or ({}, model.Data())
+        self.world.replace_primary(theirs)
+        self.model.replace_primary(ours)
+        self.replica, self.cancelled = None, []
+
+    @precondition(lambda self: self.world.has_grace and len(self.open) > 1)
+    @rule(order=st.randoms(use_true_random=False), releases_first=st.booleans())
+    def failover_amid_a_hand_over(self, order, releases_first):
+        """The single rules would seldom come in such an order."""
+        if self.model.in_grace:
+            self.grace_ends()
+        self.everybody_asks_again()
+        self.replication_stops()
+        if self.open:
+            self.release_or_cancel(0, in_doubt=False, copies=1)
+        self.everybody_asks_again()
+        self.primary_restarts_or_is_replaced_by_its_replica()
+        if self.open and releases_first:
+            self.release_or_cancel(0, in_doubt=False, copies=1)
+        self.holders_reclaim(order, copies=1)
+        self.everybody_asks_again()
+
+    def everybody_asks_again(self):
+        for ask in self.open[:]:
+            self.ask_again(self.open.index(ask), queue=True)
+
+    @precondition(lambda self: self.model.in_grace)
+    @rule()
+    def grace_ends(self):
+        self.world.end_grace()
+        self.model.in_grace = False
+
+    @precondition(lambda self: self.world.has_grace and self.granted)
+    @rule(order=st.randoms(use_true_random=False), copies=st.integers(1, 2))
+    def holders_reclaim(self, order, copies):
+        """Those that have been released meanwhile stand for reclaims that were overtaken."""
+        asks = [ask for ask in self.requests if ask in [*self.open, *self.model.released_in_grace]]
+        for ask in order.sample(asks, len(asks)) * copies:
+            if ask.fence:
+                renewal = base.Renewal(self.requests[ask], self.fences[ask], ask.lease)
+                (answer,) = self.store.reclaim([renewal])
+                assert answer is not None and bool(answer) == self.model.reclaim(ask)
+
     @rule()
     def time_passes(self):
+        self.replica = None  # it has caught up
         self.world.advance(TICK)
         self.model.advance(TICK)
 
     @rule()
     def another_service_takes_or_deletes_the_key(self):
-        if self.model.foreign:
+        if self.model.data.foreign:
             self.key_is_deleted()
         else:
-            self.model.foreign = not self.model.holders
-            assert self.world.take_from_outside() == self.model.foreign
+            self.model.data.foreign = not self.model.holders
+            assert self.world.take_from_outside() == self.model.data.foreign
 
-    @precondition(lambda self: self.model.foreign or len(self.open) > 2)
+    @precondition(lambda self: self.model.data.foreign or len(self.open) > 2)
     @rule()
     def key_is_deleted(self):
         self.world.delete_key()
-        self.model.foreign, self.model.holders = False, []
+        self.model.forget(self.model.holders)
+        self.model.data.foreign, self.replica = False, None
 
     @invariant()
     def store_matches_model(self):
         state = self.store.inspect(KEY)
         holders = [self.requests[ask].label for ask in self.model.holders]
-        assert [each.label for each in state.holders] == ["foreign"] * self.model.foreign + holders
+        foreign = ["foreign"] * self.model.data.foreign
+        assert [each.label for each in state.holders] == foreign + holders
         waiters = [self.requests[ask].label for ask in self.model.waiters]
         assert [each.label for each in state.waiters] == waiters
 
 
 @pytest.mark.parametrize("kind", ["redis", "memory"])
-def test_the_store_follows_the_model(kind, server, monkeypatch):
+def test_the_store_follows_the_model(kind, own_server, monkeypatch):
+    own_server.promote()
     monkeypatch.setattr(base, "PLACE_TTL", model.PLACE_TTL)
     run_state_machine_as_test(
-        lambda: Machine(RedisWorld(server) if kind == "redis" else MemoryWorld()),
+        lambda: Machine(RedisWorld(own_server) if kind == "redis" else MemoryWorld()),
         settings=settings(
             derandomize=True, database=None, deadline=None, max_examples=80, stateful_step_count=60
         ),

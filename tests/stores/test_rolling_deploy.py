@@ -1,4 +1,4 @@
-"""A process of the first release runs beside one of this code."""
+"""A process of the release 0.2 runs beside one of this code."""
 
 import pickle
 import subprocess
@@ -6,16 +6,16 @@ import sys
 
 import pytest
 
-from tests.support import USER, until, until_queued
+from tests.support import KEY, USER, until, until_queued
 from tests.support.actors import Holder, visit
-from tests.support.history import RELEASE, unpack
+from tests.support.history import RELEASE_0_2, unpack
 from userlock import LockTimeout
 from userlock._stores import base
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    return unpack(RELEASE, tmp_path_factory.mktemp("released"))
+    return unpack(RELEASE_0_2, tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture
@@ -68,6 +68,17 @@ def test_they_wake_each_other(start, server, connect, monkeypatch):
     until(lambda: server.listeners() == 2)
     old.tell()
     new.entered().leave()
+
+
+def test_the_old_release_respects_a_reclaimed_lock_and_enters_after_it(start, own_server, connect):
+    old = start("hold_on_demand", own_server.url, {"wait": 60}, is_old=True)
+    locks = connect(own_server.url, grace=600)
+    with locks.hold(USER) as lease:
+        own_server.restart()
+        until(lambda: own_server.client.exists(KEY))
+        old.tell("enter")
+        until_queued(locks)
+    assert old.hear()["fence"] > lease.fence and not lease.lost
 
 
 def test_they_read_each_others_pickled_errors(released, connect):

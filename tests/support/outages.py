@@ -18,6 +18,6 @@ def out_of_memory(server):
 
 def busy(server):
     server.client.config_set("lua-time-limit", 1)
-    server.spinner = server.new_client().connection_pool.get_connection()
+    server.spinner = server.new_client().connection_pool.make_connection()
     server.spinner.send_command("EVAL", "while true do end", 0)
     until(lambda: b"slow script" in server.log().lower())

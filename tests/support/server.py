@@ -91,6 +91,13 @@ class RedisServer:
         self._process.wait()
         self.client.close()
 
+    def promote(self, *, hang_up=True):
+        """It becomes a new primary, and keeps its data."""
+        self.client.replicaof("127.0.0.1", self.port)
+        self.client.replicaof("NO", "ONE")
+        if hang_up:
+            self.client.client_kill_filter(_type="normal", skipme=True)
+
     def restart(self, *more):
         self.stop()
         self.start(*more)

@@ -10,6 +10,8 @@ from . import KEY, until
 from .fleets import ClusterFleet, Fleet, SentinelFleet, cluster, cut_replication, follow, role_of
 from .proxy import Proxy
 
+ENDLESS = 600  # a grace that outlasts a test
+
 
 def restart_empty(server):
     server.stop()

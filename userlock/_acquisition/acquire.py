@@ -39,6 +39,8 @@ from .retrying import Blocked, retry
 from .states import OVER, Step
 from .wait import Wait
 
+LONGEST_UNWATCHED = 1.0  # half of the shortest default grace
+
 
 class Acquirer(Waiter):
     """Gets one acquisition into its hold, and ends there. Other threads only wake it.
@@ -138,7 +140,7 @@ class Acquirer(Waiter):
         queue = tried_at < self._wait.deadline and self._is_in_order is None
         answer = self._last = known_answer or self._ask(queue)
         age = now() - acquisition.asked_at
-        if is_aged := type(answer) is Granted and age >= answer.seconds / RENEWALS_PER_LEASE:
+        if is_aged := type(answer) is Granted and age >= _fresh_for(answer):
             # The grant aged on its way here, in a stalled hub perhaps. Asking again renews it.
             answer = self._last = self._ask(queue)
             age = now() - acquisition.asked_at
@@ -295,3 +297,8 @@ class Acquirer(Waiter):
         error = acquisition.error(LockUnavailable, message, now() - self._started)
         error.__cause__ = failure.__cause__ or failure
         return error
+
+
+def _fresh_for(grant: Granted) -> float:
+    """Until a request has entered, nobody renews its grant or reclaims it from a new primary."""
+    return min(grant.seconds / RENEWALS_PER_LEASE, LONGEST_UNWATCHED if grant.primary else inf)

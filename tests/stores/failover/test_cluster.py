@@ -201,3 +201,13 @@ def test_a_clients_seed_name_outlives_the_addresses_of_its_nodes(fleet, connect,
             assert visit(locks).fence
             seeds = locks._manager().store._servers._discovery._seeds
             assert name.address in [seed.address for seed in seeds]
+
+
+@pytest.mark.parametrize("grace", [0, 2])
+def test_a_cluster_that_is_down_but_allows_reads_is_an_outage(start_server, connect, grace):
+    node = start_server("--cluster-enabled", "yes", "--cluster-allow-reads-when-down", "yes")
+    cluster(node, "ADDSLOTS", *range(1, 16384))  # without the first slot, it stays down
+    locks = connect(f"redis+cluster://{node.endpoint}", grace=grace)
+    with pytest.raises(LockUnavailable, match="is down"):
+        visit(locks)
+    assert visit(locks, on_unavailable=Decision.FAIL_OPEN).degraded

@@ -9,7 +9,7 @@ from tests.support import USER, throughout, until
 from tests.support.takeovers import TAKEOVERS
 from userlock import LockUnavailable
 
-QUICK = ["one server restarts", "a name moves", "Sentinel fails over"]
+QUICK = ["one server restarts", "a name moves", "Sentinel fails over", "a shard fails over"]
 
 
 def ask(program, order):

@@ -1,6 +1,12 @@
--- Whether nobody can have held the lock since this primary's predecessor gave it to `entry` with
--- `fence`. `holders` are the others. If so, those that had ended by then are removed from the list.
 -- It is included after queue.lua.
+local function conflicts(holder, entry)
+  local taken = {}
+  take(taken, holder.scope)
+  return take(taken, scope_of(entry))
+end
+
+-- Whether nobody can have held the lock since this primary's predecessor gave it to `entry` with
+-- `fence`. `holders` are the others.
 local function may_reclaim(holders, entry, fence)
   if not in_grace or is_grace_unknown or not holders then return false end
   -- The holder's release has overtaken this command, or the holder was evicted.
@@ -14,18 +20,8 @@ local function may_reclaim(holders, entry, fence)
     return false
   end
 
-  local function conflicts(holder)
-    local taken = {}
-    take(taken, holder.scope)
-    return take(taken, scope_of(entry))
-  end
   for _, holder in ipairs(holders) do
-    if is_later(holder.fence) and conflicts(holder) then return false end
-  end
-  -- An earlier holder that conflicts had ended, or this one would not have been granted. It is
-  -- still here because this server was a replica, and never heard of its release.
-  for index = #holders, 1, -1 do
-    if conflicts(holders[index]) then table.remove(holders, index) end
+    if is_later(holder.fence) and conflicts(holder, entry) then return false end
   end
   return true
 end

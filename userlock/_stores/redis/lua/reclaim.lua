@@ -17,6 +17,11 @@ local mine, index = find_holder(holders, entry)
 if not mine or mine.fence ~= fence then
   if mine then table.remove(holders, index) end  -- an earlier reservation, on a replica that lagged
   if not may_reclaim(holders, entry, fence) then return 0 end
+  -- An earlier holder that conflicts had ended, or this one would not have been granted. It is
+  -- still here because this server was a replica, and never heard of its release.
+  for other = #holders, 1, -1 do
+    if conflicts(holders[other], entry) then table.remove(holders, other) end
+  end
   mine = {state = 'held', expires = now, since = digits(fence / 1000), fence = fence, entry = entry}
   holders[#holders + 1] = mine
   table.sort(holders, function(one, other) return one.fence + 0 < other.fence + 0 end)

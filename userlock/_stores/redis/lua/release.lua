@@ -41,14 +41,13 @@ if not queue then
   return found
 end
 
-local is_reclaimed = found == 0 and fence ~= '0' and may_reclaim(holders, entry, fence)
-if is_reclaimed then found = 1 end
+if found == 0 and fence ~= '0' and may_reclaim(holders, entry, fence) then found = 1 end
 
 leave_queue(entry)  -- as the first write, this lets the script go on when Redis is out of memory
 -- A tombstone stops a late acquire, and a reclaim that was on its way when the hold ended.
 if is_in_doubt or in_grace then leave_tombstone() end
 -- This may be a second copy, and the first one's reply, with its wake-ups, lost.
-local must_write = mine or is_reclaimed
+local must_write = mine
 for _, holder in ipairs(not mine and holders or {}) do
   holder.needs_wake_up = holder.state == 'reserved'
   must_write = must_write or holder.needs_wake_up
