@@ -21,7 +21,7 @@ from .database import beside_0_2, checked_commits, once, whole_requests
 from .growth import growth, set_ups
 from .latency import double_tap_at_latency, holds_at_latency
 from .overload import many_holders, many_waiters
-from .workloads import CHECKOUTS, WORKLOADS, interleaved
+from .workloads import CHECKOUTS, WORKLOADS, idle_waiters, interleaved
 
 OUTPUT = ROOT / ".bench"
 
@@ -34,7 +34,8 @@ def peers(server, contenders, rounds, chart):
             server.client.flushall()
             return workload(contender, server)
 
-        for contender, results in interleaved(contenders, rounds, measure).items():
+        count = 1 if workload is idle_waiters else rounds  # it is slow, and varies little
+        for contender, results in interleaved(contenders, count, measure).items():
             for figure, value in [each for result in results for each in result.items()]:
                 samples[figure][contender].append(value)
 
@@ -42,7 +43,8 @@ def peers(server, contenders, rounds, chart):
     yield f"| | {' | '.join(contenders)} |\n{'|---' * (len(contenders) + 1)}|"
     for figure, by_contender in medians.items():
         ours, spread = by_contender["userlock"], samples[figure]["userlock"]
-        cells = [f"**{rounded(ours)}** ({rounded(min(spread))} to {rounded(max(spread))})"]
+        extremes = f" ({rounded(min(spread))} to {rounded(max(spread))})" if spread[1:] else ""
+        cells = [f"**{rounded(ours)}**{extremes}"]
         others = [by_contender[peer] for peer in contenders[1:]]
         cells += [f"{rounded(peer)} ({float(f'{ours / peer:.2g}'):g}\u00d7)" for peer in others]
         yield f"| {figure} | {' | '.join(cells)} |"

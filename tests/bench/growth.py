@@ -45,7 +45,7 @@ def long_queues(server):
         )
 
 
-def many_different_users(server, users=50_000):
+def many_different_users(server, users=20_000):
     empty = server.client.info("memory")["used_memory"]
     with on_one_core(server), process("churn", "userlock", server.url, users) as churner:
         before, after = churner.hear()

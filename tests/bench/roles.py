@@ -190,4 +190,5 @@ if __name__ == "__main__":
     role, contender, url, settings, *arguments = map(json.loads, sys.argv[1:])
     hold = CONTENDERS[contender](url, **settings)
     visit(hold, -1)  # it connects, and may wait for a new server's grace
+    gc.collect()  # or the first full collection after the imports would land in a short workload
     globals()[role](hold, *arguments)
