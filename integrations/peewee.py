@@ -9,7 +9,8 @@ import peewee
 from userlock import LockUsageError, User
 from userlock.adapter import BaseDatabase, Transaction
 
-from .dbapi._proxies import Connection, Followed
+from .dbapi._followed import Followed
+from .dbapi._proxies import Connection
 
 __all__ = ["Database"]
 

@@ -134,13 +134,16 @@ def keys_to_take(key: str, user: User) -> list[str]:
     A database finds the same row for "022" as for 22, so "022" also takes the key of 22.
     It keeps its own key too, which other services know it by.
     """
+    text = user.id
+    if len(text) < 32 and text.isascii() and text.isdigit() and text[0] != "0":
+        return [key]  # a number in its plain spelling
     spellings = []
     with suppress(ValueError):
-        spellings.append(str(int(user.id)))
-    for text in [each for each in (*spellings, user.id) if len(each) >= 32]:
+        spellings.append(str(int(text)))
+    for long in [each for each in (*spellings, text) if len(each) >= 32]:
         with suppress(ValueError):
-            spellings.append(str(UUID(text)))
-    start = key.removesuffix(user.id.translate(_ID_ESCAPES))
+            spellings.append(str(UUID(long)))
+    start = key.removesuffix(text.translate(_ID_ESCAPES))
     return [*dict.fromkeys([*[start + each for each in spellings], key])]
 
 

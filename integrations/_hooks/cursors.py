@@ -25,6 +25,12 @@ def statement_of(method: str, args: Any, kwargs: Any, connection: Any) -> str:
     return text_of([*args, *named, ""][0], connection)
 
 
+def next_row(cursor: Any) -> Any:
+    if (row := cursor.fetchone()) is None:
+        raise StopIteration
+    return row
+
+
 class FetchedCursor:
     """Stands in for a cursor whose rows had to be read before its statement could be committed.
 

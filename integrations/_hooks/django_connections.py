@@ -16,7 +16,7 @@ from django.db.backends.signals import connection_created
 
 from userlock.adapter import BaseConnection
 
-from .cursors import fetched, statement_of, text_of, unfetched
+from .cursors import fetched, next_row, statement_of, text_of, unfetched
 
 _ATTRIBUTE = "userlock_hooks"
 _WRITES = ("INSERT INTO", "UPDATE", "DELETE FROM")
@@ -61,7 +61,9 @@ class Followed(BaseConnection):
     def give_back(self) -> None:
         connection = self._connection
         is_in_memory = connection.vendor == "sqlite" and connection.is_in_memory_db()
-        if not is_in_memory and not connection.allow_thread_sharing:
+        # A backend that has a close() of its own remembers something about the open connection.
+        is_djangos = type(connection).close.__module__.startswith("django.")
+        if is_djangos and not is_in_memory and not connection.allow_thread_sharing:
             raw, self._is_given_back = connection.connection, True
             try:
                 self._real["_close"]()
@@ -175,7 +177,7 @@ class Followed(BaseConnection):
                 wrapper.cursor = fetched(cursor, self._connection.vendor)
 
         result = self.execute(text, send, fetch, **how)
-        return wrapper.cursor if result is cursor else result
+        return wrapper if result is cursor else result
 
     def _end_transaction(self, turn_autocommit_on: Callable[[], None]) -> None:
         """MySQL and SQLite commit what is pending when autocommit is turned on."""
@@ -252,6 +254,11 @@ def _followed_cursor(wrapper_class: Any, cursor_class: type) -> type:
         with follow(wrapper.db).executing(text), real(wrapper, "copy")(*args, **kwargs) as copying:
             yield copying
 
+    def stream(wrapper: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        text = statement_of("stream", args, kwargs, wrapper.db.connection)
+        with follow(wrapper.db).executing(text):
+            yield from real(wrapper, "stream")(*args, **kwargs)
+
     def close(wrapper: Any) -> None:
         (followed := follow(wrapper.db)).open_cursors.discard(wrapper)
         # If userlock has had to close the connection, this error would hide the cause of that.
@@ -259,7 +266,7 @@ def _followed_cursor(wrapper_class: Any, cursor_class: type) -> type:
             real(wrapper, "close")()
 
     methods = {n: sending(n) for n in ("callproc", "executescript", "copy_from", "copy_expert")}
-    methods |= {"copy": copy}
+    methods |= {"copy": copy, "stream": stream, "__next__": next_row}
     methods = {name: each for name, each in methods.items() if hasattr(cursor_class, name)}
     return type(wrapper_class.__name__, (wrapper_class,), {**methods, "close": close})
 

@@ -1,29 +1,33 @@
 """Has the model instances that were loaded before a lock read again under it."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
+from copy import deepcopy
 from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
 from django.core.signals import request_finished, request_started
-from django.db import DatabaseError, router, transaction
+from django.db import DatabaseError, connections, router, transaction
 from django.db.models import Model, QuerySet
+from django.db.models.lookups import Exact
 from django.db.models.signals import post_save
 
 from userlock.adapter import UnitOfWork, on_arguments
 
-from .snapshots import IMMUTABLE, is_unchanged, snapshot_of
+from . import django_fields as stored
 
 MOST_INSTANCES = 100
 
-# On an instance's `_state`: the names and values of its fields, as the database last had them.
-_STORED = "userlock_stored"
-_DELETED = "userlock_deleted"
+_DELETED = "userlock_deleted"  # on an instance's `_state`
 
 _instances: ContextVar["_Instances | None"] = ContextVar("userlock.instances", default=None)
+# Under ASGI, `request_started` comes on the thread of a blocking view, but in another context.
+_asgi_thread = threading.local()
+_read_from: dict[str, type[Model]] = {}  # each alias that a router has chosen, and for which model
 
 
 class _Instances(UnitOfWork):
@@ -32,22 +36,32 @@ class _Instances(UnitOfWork):
     def __init__(self, *, is_collecting: bool) -> None:
         super().__init__()
         self.is_collecting = is_collecting  # all that a request loads, until its first lock
-        self.has_passed_limit = False
         self.loaded: WeakValueDictionary[int, Model] = WeakValueDictionary()
         self.arguments: WeakValueDictionary[int, Model] = WeakValueDictionary()
+        self.read_again: WeakValueDictionary[int, Model] = WeakValueDictionary()  # by the last lock
 
     def refresh(self) -> None:
         self.is_collecting = False
         loaded, arguments = [*self.loaded.values()], [*self.arguments.values()]
         self.loaded.clear()
         self.arguments.clear()
-        if self.has_passed_limit and len(loaded) >= MOST_INSTANCES:
+        if len(loaded) > MOST_INSTANCES:
             logging.getLogger("userlock").warning(
                 "a request has loaded over %d model instances before its lock, and the later ones "
                 "are not read again; load them after the lock is taken",
                 MOST_INSTANCES,
             )
-        _read_again([*{id(each): each for each in (*loaded, *_with_related(arguments))}.values()])
+        found = (*loaded[:MOST_INSTANCES], *_with_related(arguments))
+        self.read_again = WeakValueDictionary({id(each): each for each in found})
+        _read_again([*self.read_again.values()])
+
+
+def _unit() -> _Instances | None:
+    unit, of_thread = _instances.get(), vars(_asgi_thread).get("unit")
+    if isinstance(of_thread, _Instances) and of_thread.is_collecting and unit is not of_thread:
+        _instances.set(unit := of_thread)
+        of_thread.use()
+    return unit
 
 
 def was_deleted(instance: Model) -> bool:
@@ -69,8 +83,7 @@ def _read_again(instances: Iterable[Model]) -> None:
     groups: dict[tuple[type[Model], str], list[Model]] = {}
     for each in instances:
         if not each._state.adding and each.pk is not None:
-            alias = router.db_for_write(type(each), instance=each)  # a replica may lag
-            groups.setdefault((type(each), alias), []).append(each)
+            groups.setdefault((type(each), _primary_of(each)), []).append(each)
     for (model, alias), group in groups.items():
         fields = [
             f for f in model._meta.concrete_fields if any(f.attname in vars(e) for e in group)
@@ -81,11 +94,25 @@ def _read_again(instances: Iterable[Model]) -> None:
             row = rows and rows.get(model._meta.pk.to_python(instance.pk), rows.get(instance.pk))
             vars(instance._state)[_DELETED] = not row
             if row:
-                _update(instance, fields, row)
+                # Two instances of one row must not share a value that can be changed in place.
+                stored.update(instance, fields, deepcopy(row) if group[1:] else row)
+
+
+def _primary_of(instance: Any) -> str:
+    """A replica may lag. But a database that the application has named may have other rows."""
+    alias: str = instance._state.db
+    is_replica = (
+        alias is None
+        or connections[alias].settings_dict["TEST"]["MIRROR"]
+        or (alias in _read_from and router.db_for_write(_read_from[alias]) != alias)
+    )
+    return router.db_for_write(type(instance), instance=instance) if is_replica else alias
 
 
 def _rows_of(model: Any, alias: str, keys: list[Any], names: list[str]) -> dict[Any, Any] | None:
-    """None for an unmanaged model that has no table, as one that only receives raw() results."""
+    """None in a broken transaction, and for a model that has no table, as one for raw() results."""
+    if connections[alias].needs_rollback:
+        return None
     is_managed = model._meta.concrete_model._meta.managed
     try:
         with nullcontext() if is_managed else transaction.atomic(alias):
@@ -97,76 +124,16 @@ def _rows_of(model: Any, alias: str, keys: list[Any], names: list[str]) -> dict[
         return None
 
 
-def _update(instance: Any, fields: Sequence[Any], row: Sequence[Any]) -> None:
-    """A field that the application has changed, and not saved, keeps its value."""
-    values, stored, cache = vars(instance), _stored_of(instance), instance._state.fields_cache
-    updated = []
-    for field, value in zip(fields, row, strict=True):
-        name = field.attname
-        if name in values and (not stored or is_unchanged(values[name], stored.get(name, ()))):
-            if field.is_relation and values[name] != value:
-                cache.pop(field.name, None)
-            _replace(values, name, value)
-            updated.append(name)
-    _note_stored(instance, updated)
-    for name in [name for name, related in cache.items() if related is None]:
-        del cache[name]  # the row may exist by now
-    for prefetched in values.get("_prefetched_objects_cache", {}).values():
-        members = getattr(prefetched, "_result_cache", None)
-        if members is not None and not any(map(_has_changes, members)):
-            prefetched._result_cache, prefetched._prefetch_done = None, False
-
-
-def _replace(values: dict[str, Any], name: str, value: object) -> None:
-    """A dict or a list is changed in place, as the caller may have it in a variable."""
-    old = values[name]
-    if type(old) is type(value) is dict:
-        old.clear()
-        old.update(value)
-    elif type(old) is type(value) is list:
-        old[:] = value
-    else:
-        values[name] = value
-
-
-def _has_changes(instance: Any) -> bool:
-    stored, values = _stored_of(instance), vars(instance)
-    return not all(is_unchanged(values[n], each) for n, each in stored.items() if n in values)
-
-
-def _stored_of(instance: Any) -> dict[str, Any]:
-    return dict(zip(*vars(instance._state).get(_STORED, ((), ())), strict=False))
-
-
-def _note_stored(instance: Any, names: Iterable[str] | None) -> None:
-    """These fields have the database's values. None stands for all that are loaded."""
-    values, stored, wanted = (
-        vars(instance),
-        _stored_of(instance),
-        None if names is None else {*names},
-    )
-    for field in instance._meta.concrete_fields:
-        is_wanted = wanted is None or field.name in wanted or field.attname in wanted
-        if is_wanted and field.attname in values:
-            stored[field.attname] = snapshot_of(values[field.attname])
-    vars(instance._state)[_STORED] = (tuple(stored), tuple(stored.values()))
-
-
 def _collect(instance: Model) -> None:
-    if (unit := _instances.get()) is not None and unit.is_collecting:
-        if len(unit.loaded) < MOST_INSTANCES:
-            unit.loaded[id(instance)] = instance
-        else:
-            unit.has_passed_limit = True
+    if (unit := _unit()) is not None and unit.is_collecting:
+        unit.loaded[id(instance)] = instance
 
 
 def _wrap_from_db(real: Callable[..., Any]) -> Any:
     @wraps(real)
     def from_db(cls: Any, db: Any, field_names: Any, values: Any, *more: Any, **named: Any) -> Any:
         instance = real(cls, db, field_names, values, *more, **named)
-        is_plain = IMMUTABLE.issuperset(map(type, values))
-        stored = tuple(values if is_plain else map(snapshot_of, values))
-        vars(instance._state)[_STORED] = (field_names, stored)
+        stored.note_loaded(instance, field_names, values)
         _collect(instance)
         return instance
 
@@ -178,7 +145,7 @@ def _wrap_refresh(real: Callable[..., Any]) -> Any:
     def refresh_from_db(self: Any, using: Any = None, fields: Any = None, *a: Any, **k: Any) -> Any:
         names = None if fields is None else [*fields]
         result = real(self, using, names, *a, **k)
-        _note_stored(self, names)
+        stored.note_saved(self, names, is_loaded=True)
         return result
 
     return refresh_from_db
@@ -188,7 +155,7 @@ def _wrap_bulk_create(real: Callable[..., Any]) -> Any:
     @wraps(real)
     def bulk_create(*args: Any, **kwargs: Any) -> Any:
         for instance in (created := real(*args, **kwargs)):
-            _note_stored(instance, None)
+            stored.note_saved(instance, None)
         return created
 
     return bulk_create
@@ -200,35 +167,66 @@ def _wrap_bulk_update(real: Callable[..., Any]) -> Any:
         instances = [*objs]
         count = real(self, instances, fields, *args, **kwargs)
         for instance in instances:
-            _note_stored(instance, fields)
+            stored.note_saved(instance, fields)
         return count
 
     return bulk_update
 
 
 def _on_save(instance: Model, created: bool, update_fields: Any, **_: object) -> None:
-    _note_stored(instance, update_fields)
+    stored.note_saved(instance, update_fields)
     if created:
         _collect(instance)
 
 
-def _on_request_started(**_: object) -> None:
+def _wrap_update(real: Callable[..., Any]) -> Any:
+    @wraps(real)
+    def update(self: Any, **values: Any) -> Any:
+        count = real(self, **values)
+        if count and (unit := _unit()) is not None and unit.read_again:
+            table, key = self.model._meta.concrete_model, self.model._meta.pk
+            conditions = [each for each in self.query.where.children if isinstance(each, Exact)]
+            keys = [each.rhs for each in conditions if getattr(each.lhs, "target", None) == key]
+            for instance in [*unit.read_again.values()]:
+                if isinstance(instance, table) and instance.pk in keys:
+                    stored.note_updated(instance, values)
+        return count
+
+    return update
+
+
+def _wrap_db_for_read(real: Callable[..., str]) -> Any:
+    @wraps(real)
+    def db_for_read(model: type[Model], **hints: Any) -> str:
+        alias = real(model, **hints)
+        if "instance" not in hints:  # else it may only have followed that instance
+            _read_from[alias] = model
+        return alias
+
+    return db_for_read
+
+
+def _on_request_started(scope: object = None, **_: object) -> None:
     _instances.set(unit := _Instances(is_collecting=True))
     unit.use()
+    if scope is not None:
+        _asgi_thread.unit = unit
 
 
 def _on_request_finished(**_: object) -> None:
-    if (unit := _instances.get()) is not None:
+    if (unit := _unit()) is not None:
         unit.is_collecting = False
         unit.loaded.clear()
 
 
-def _on_arguments(objects: Sequence[Any]) -> None:
+def _on_arguments(objects: Sequence[Any]) -> list[UnitOfWork]:
+    """Instances belong to no session, so they join the caller's own unit."""
     if found := {id(each): each for each in objects if issubclass(type(each), Model)}:
-        if (unit := _instances.get()) is None or not unit.is_collecting:
+        if (unit := _unit()) is None or not unit.is_collecting:
             _instances.set(unit := _Instances(is_collecting=False))
         unit.arguments.update(found)
         unit.use()
+    return []
 
 
 _model: Any = Model
@@ -237,6 +235,8 @@ _model.from_db = _wrap_from_db(_model.from_db.__func__)
 _model.refresh_from_db = _wrap_refresh(_model.refresh_from_db)
 _queryset.bulk_create = _wrap_bulk_create(_queryset.bulk_create)
 _queryset.bulk_update = _wrap_bulk_update(_queryset.bulk_update)
+_queryset.update = _wrap_update(_queryset.update)
+vars(router)["db_for_read"] = _wrap_db_for_read(router.db_for_read)
 post_save.connect(_on_save)
 request_started.connect(_on_request_started)
 request_finished.connect(_on_request_finished)

@@ -35,6 +35,8 @@ class Followed(BaseConnection):
         self.url = connection.engine.url
         self.dialect = dialect
         self.is_two_phase = False
+        self.is_begun_by_listener = False  # which sends the BEGIN for each automatic transaction
+        self.has_lent_driver = False  # to the application, which may have changed its settings
         self.is_begun_by_session: Callable[[], bool] | None = None
         # The executions whose rows are not all fetched yet, by the id of their cursor.
         self.unfinished: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -49,7 +51,9 @@ class Followed(BaseConnection):
         return bool(connection.invalidated) and not self._is_given_back()
 
     def is_explicit(self) -> bool:
-        if self._connection()._trans_context_manager is not None or super().is_explicit():
+        if self._connection()._trans_context_manager is not None:
+            return True
+        if super().is_explicit() and not self.is_begun_by_listener:
             return True
         return self.is_begun_by_session is not None and self.is_begun_by_session()
 
@@ -60,11 +64,17 @@ class Followed(BaseConnection):
         is_free = not (self.unfinished or self.is_two_phase or self._is_given_back())
         return is_own and is_free and connection.in_transaction()
 
+    def is_streaming_from_mysql(self) -> bool:
+        """MySQL's drivers drop the unread rows, or fail, if another statement comes."""
+        is_mysql = self.dialect.name in ("mysql", "mariadb")
+        return is_mysql and True in [each._is_server_side for each in self.unfinished.values()]
+
     def give_back(self) -> None:
         connection = self._connection()
         options = connection.get_execution_options()
         # An option such as an isolation level is set on the driver's connection.
-        if options.keys().isdisjoint(connection.dialect.connection_characteristics):
+        is_plain = options.keys().isdisjoint(connection.dialect.connection_characteristics)
+        if is_plain and not self.has_lent_driver:
             reference, pooled = self._connection, connection._dbapi_connection
 
             def reconnect() -> Any:
@@ -122,6 +132,8 @@ def _on_statement(
 ) -> None:
     if not connection.dialect.is_async:
         (followed := follow(connection)).before_statement(statement)
+        if statement[:5].upper() in ("BEGIN", "START"):
+            followed.is_begun_by_listener = vars(connection).get("_Connection__in_begin", False)
         if context is not None:
             followed.unfinished[id(cursor)] = context
 
@@ -169,10 +181,11 @@ def _ending(real: Callable[[Any], None], *, is_commit: bool = False) -> Callable
 def _pooled_connection(connection: Connection) -> Any:
     """The application takes the driver's connection this way, as for COPY or callproc."""
     pooled = _pooled_connection_of(connection)
-    followed = vars(connection).get(_ATTRIBUTE)
     is_application = not sys._getframe(1).f_globals.get("__name__", "").startswith("sqlalchemy")
-    if is_application and followed is not None and connection.in_transaction():
-        followed.note_direct_use()
+    if is_application and not connection.dialect.is_async:
+        (followed := follow(connection)).has_lent_driver = True
+        if connection.in_transaction():
+            followed.note_direct_use()
     return pooled
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from userlock import LockUsageError, User
 from userlock.adapter import BaseDatabase, Transaction
 
-from ._proxies import Connection, Followed
+from ._followed import Followed
+from ._proxies import Connection
 
 
 class Database(BaseDatabase):
@@ -40,7 +42,9 @@ class Database(BaseDatabase):
 
         Closing it rolls back what is not committed, and gives the connection to `release`.
         """
-        return Connection(Followed(self, self._connect(), self._release))
+        followed = Followed(self, self._connect(), self._release)
+        followed.spare = partial(self.borrow, self)
+        return Connection(followed)
 
     def create_tables(self) -> None:
         """Create userlock's tables, unless they exist."""

@@ -1,15 +1,12 @@
 """Stand-ins for a driver's connection and cursor, which catch every way to write or to commit."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
-from weakref import WeakSet
 
-from userlock import LockUsageError
-from userlock.adapter import BaseConnection, Transaction
-
-from .._hooks.cursors import SENDING_METHODS, fetched, statement_of, unfetched
+from .._hooks.cursors import SENDING_METHODS, fetched, next_row, statement_of, unfetched
+from ._followed import Followed
 
 _COMMITS = ("commit", "tpc_commit")
 _ROLLBACKS = ("rollback", "tpc_rollback", "reset", "reset_session")
@@ -17,71 +14,6 @@ _BEGINS = ("begin", "start_transaction")
 _QUERIES = ("query", "cmd_query", "run")  # which send a statement without a cursor
 _UNSEEN = ("blobopen", "lobject", "pgconn", "prepare", "cmd_query_iter")
 _SETTINGS = ("autocommit", "isolation_level")
-
-
-class Followed(BaseConnection):
-    def __init__(self, source: Hashable, raw: Any, release: Callable[[Any], object] | None) -> None:
-        if (dialect := Transaction.dialect_of(raw)) is None:
-            kind = type(raw)
-            raise LockUsageError(
-                "Database needs a connection of psycopg, psycopg2, pg8000, PyMySQL, mysqlclient, "
-                f"mysql-connector or sqlite3, and got {kind.__module__}.{kind.__qualname__}"
-            )
-        super().__init__(source, dialect, "qmark" if dialect == "sqlite" else "format")
-        self.raw, self.dialect = raw, dialect
-        self._release = release
-        self.is_closed = False
-        self.blocks: list[ExitStack] = []  # what ends each `with` block that is open
-        self.commits_on_exit = False
-        self.is_pinned = False  # the driver has begun the transaction, and forbids others to end it
-        self.streams: WeakSet[Any] = WeakSet()  # cursors whose rows are still on the server
-
-    def driver_connection(self) -> Any:
-        if self.is_closed and self._release is not None:  # else the driver has an error of its own
-            raise LockUsageError("this connection is closed, and has gone back to its pool")
-        return self.raw
-
-    def is_idle(self) -> bool:
-        return self.is_closed
-
-    def is_explicit(self) -> bool:
-        is_in_block = self.is_pinned or (bool(self.blocks) and self.commits_on_exit)
-        return is_in_block or super().is_explicit()
-
-    def may_restart(self) -> bool:
-        return not (self.is_pinned or self.streams or getattr(self.raw, "unread_result", False))
-
-    def discard(self) -> None:
-        with suppress(Exception):  # it is closed already, and may say so
-            self.close()
-
-    def ending(self, send: Callable[[], Any], *, commits: bool) -> Any:
-        if commits:
-            self.before_commit()
-        result = send()
-        self.is_pinned = False
-        self.end()
-        return result
-
-    def changing_autocommit(self, send: Callable[[], Any], *, is_on: bool) -> Any:
-        """Turning it on commits on MySQL and SQLite. PostgreSQL's drivers refuse or roll back."""
-        if is_on and self.dialect != "postgresql":
-            return self.ending(send, commits=True)
-        return send()
-
-    def close(self) -> None:
-        if self.is_closed:
-            return
-        try:
-            if self._release is not None:  # or the pool's next user would commit this work
-                self.roll_back()
-        finally:
-            if not self.is_closed:
-                self.is_closed = True
-                try:
-                    (self._release or _close)(self.raw)
-                finally:
-                    self.end(is_connected=False)
 
 
 class Connection:
@@ -121,6 +53,9 @@ class Connection:
         followed, stack = self._followed, ExitStack()
         raw = followed.driver_connection()
         is_psycopg3, is_psycopg2 = hasattr(raw, "pgconn"), hasattr(raw, "set_session")
+        if is_psycopg2 and raw.autocommit and not raw.info.transaction_status:
+            raw.autocommit = False  # its block is a transaction even so, which userlock must know
+            stack.callback(lambda: None if raw.closed else setattr(raw, "autocommit", True))
         if is_psycopg2 or followed.dialect == "sqlite":  # they commit
             stack.callback(followed.end)
             stack.enter_context(raw)
@@ -203,10 +138,7 @@ class Cursor:
         rows: Iterator[Any] = iter(self._cursor)
         return rows
 
-    def __next__(self) -> Any:
-        if (row := self._cursor.fetchone()) is None:
-            raise StopIteration
-        return row
+    __next__ = next_row
 
     def __enter__(self) -> Self:
         return self
@@ -215,7 +147,7 @@ class Cursor:
         self.close()
 
     def _send(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        followed = self.connection._followed
+        (followed := self.connection._followed).forget_ended_reads()
         cursor = vars(self)["_cursor"] = unfetched(self._cursor)
         result = followed.execute(
             statement_of(name, args, kwargs, followed.raw),
@@ -237,8 +169,3 @@ class Cursor:
     def _executing(self, args: Any, kwargs: Any) -> Any:
         followed = self.connection._followed
         return followed.executing(statement_of("copy", args, kwargs, followed.raw))
-
-
-def _close(raw: Any) -> None:
-    if getattr(raw, "open", True):  # PyMySQL refuses to close twice
-        raw.close()

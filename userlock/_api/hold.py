@@ -13,10 +13,10 @@ from .._events import Event, EventKind
 from .._leases import freshness, keeping
 from .._leases.lease import Lease, release, release_later
 from .._leases.ownership import Holdings, holdings_of, mode_of_outer_hold, owned, requests_of_caller
+from .._leases.units import UnitOfWork
 from .._mode import Mode, ask, raise_if_enforcing
 from .._options import MAX_COUNT, Options
 from .._runtime.blocking import Reentered, may_block, refuse_to_block_others
-from .._runtime.clock import now
 from .._runtime.native import caller
 from .._runtime.watched_exit import WatchedExit
 from .._sql.database import BaseDatabase
@@ -51,6 +51,7 @@ class Hold(Generic[T]):
         self._mode: Mode | None = None  # None leaves it to the lock's setting
         self._leases: dict[str, Lease] = {}
         self.arguments: Sequence[object] = ()  # of the handler, whose ORM objects may be stale
+        self._borrowed: set[UnitOfWork] = set()  # those objects' sessions
         self._entered = self._is_again = False
         self._exit_watch: object = None
 
@@ -73,6 +74,7 @@ class Hold(Generic[T]):
         leases = [*self._leases.values()]
         try:
             keeping.keep(leases)
+            freshness.after_hold(leases, self._borrowed)
         finally:
             release(leases)
         self._exit_watch = None
@@ -135,37 +137,28 @@ class Hold(Generic[T]):
         mode, wait = self._mode or self._choose_mode(manager), Wait(self._options)
         for request in requests_of_caller():
             request.has_hold = True
-        if mode is not Mode.OFF:
-            freshness.find_units_in(self.arguments)
+        if self.arguments and mode is not Mode.OFF:
+            self._borrowed = freshness.borrow_units_in(self.arguments)
         taken: list[Acquisition] = []
         for key, given in spellings.items():
-            if self._take_kept(key, given, manager, holdings, mode):
+            kept = keeping.kept_for_caller((manager.address, key).__eq__)
+            outer = keeping.lease_to_take_again(kept, self._options, mode) if kept else None
+            if outer is not None and self._join(outer, given, holdings):
                 continue
             manager.refuse_if_closed()
-            # The wait for the next user does not count towards the max_hold of the last.
-            manager.restart_max_hold([each for each in taken if each.max_hold_at < inf], inf)
+            if taken:  # the wait for the next user does not count towards the max_hold of the last
+                manager.restart_max_hold([each for each in taken if each.max_hold_at < inf], inf)
             lease = self._new_lease(key, given, manager, holdings, mode)
+            for each in kept:  # if it is released for this hold, its writes pass on to this one
+                lease._all()[0].units |= each.units
             take(lease, wait, may_be_out_of_order=key <= greatest_before)
             taken += lease._all()
-            self._join(lease, given[1:], holdings)
+            if given[1:]:
+                self._join(lease, given[1:], holdings)
         if taken:
             start_handlers_time(manager, taken)
         if mode is not Mode.OFF:
-            freshness.refresh()
-
-    def _take_kept(
-        self, key: str, spellings: list[str], manager: LockManager, holdings: Holdings, mode: Mode
-    ) -> bool:
-        """Take a user again who is kept for the caller's own open transaction."""
-        for acquisition in keeping.kept_for_caller((manager.address, key).__eq__):
-            kept, options = acquisition.leases.copy(), self._options
-            outer = next(iter(kept), None)
-            fits = acquisition.mode is mode and acquisition.request.scope.covers(options.scope)
-            has_time = acquisition.max_hold_at >= now() + options.max_hold / 2
-            if fits and has_time and not acquisition.loss() and isinstance(outer, Lease):
-                return self._join(outer, spellings, holdings)
-            keeping.release_early([acquisition], "its caller has taken it again on other terms")
-        return False
+            freshness.refresh(next(iter(self._leases.values())))
 
     def _by_plain_key(self) -> dict[str, list[str]]:
         """Its users' keys, under the key of each one's plain spelling."""
@@ -180,9 +173,10 @@ class Hold(Generic[T]):
         """A lease on a new acquisition, which has yet to be taken."""
         user, options = self._users[spellings[0]], self._options
         acquisition = manager.new_acquisition(key, user, options, mode)
-        others = {each for given in spellings for each in keys_to_take(given, self._users[given])}
-        unlimited = options._replace(max_waiters=MAX_COUNT)  # the plain key has the queue
-        for each in sorted(others - {key}):
+        given = [each for each in spellings if each != key]
+        others = {each for one in given for each in keys_to_take(one, self._users[one])[1:]}
+        for each in sorted(others):
+            unlimited = options._replace(max_waiters=MAX_COUNT)  # the plain key has the queue
             other = manager.new_acquisition(each, user, unlimited, mode, main=acquisition)
             other.main, other.leases = acquisition, {acquisition}
             acquisition.other_spellings.append(other)
@@ -266,6 +260,7 @@ class Hold(Generic[T]):
         leases, is_busy = self._give_up(), isinstance(refusal, LockBusy)
         # With Redis down, waiting for the releases would only add a timeout.
         (release if is_busy else release_later)(leases)
+        freshness.after_hold(leases, self._borrowed)
         if not [each for each in owned() if each._user]:
             freshness.note_unlocked(is_refused=True)
         if isinstance(refusal, LockClosed):

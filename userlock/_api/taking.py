@@ -25,7 +25,7 @@ def take(lease: Lease, wait: Wait, *, may_be_out_of_order: bool) -> None:
     def before_sleep() -> None:
         nonlocal has_slept
         has_slept = True
-        later = keeping.kept_for_caller(lambda name: name > main.name)
+        later = keeping.kept_for_caller(lambda name: name >= main.name)
         keeping.release_early(later, "waiting for another user while keeping it could deadlock")
         freshness.before_wait()
 

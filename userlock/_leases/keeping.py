@@ -7,6 +7,7 @@ from .._acquisition.acquisition import Acquisition
 from .._acquisition.states import State
 from .._log import log_sparingly
 from .._mode import Mode
+from .._options import Options
 from .._runtime.clock import now
 from .._runtime.finalizers import is_in_finalizer
 from .._runtime.native import caller
@@ -28,10 +29,12 @@ class Kept(Lease):
 
 def keep(leases: Sequence[Lease]) -> None:
     """Call this just before a hold's leases end."""
+    own: list[Lease] = []
+    changed: dict[UnitOfWork, int] = {}
     # A finalizer may run amid another request, whose sessions say nothing about this hold.
-    own = [each for each in leases if each._owner is caller() and each._is_open]
-    units = units_of_caller() if own and not is_in_finalizer() else []
-    changed = {unit: unit._generation for unit in units if unit.has_changes()}
+    if (units := units_of_caller()) and not is_in_finalizer():
+        own = [each for each in leases if each._owner is caller() and each._is_open]
+        changed = {unit: unit._generation for unit in units if own and unit.has_changes()}
     for lease in leases:
         if (acquisition := lease._acquisition) and (changed or acquisition.units):
             is_last = lease._is_open and set(lease._others()) <= {*leases}
@@ -46,11 +49,30 @@ def kept_for_caller(is_wanted: Callable[[tuple[str, str]], bool]) -> list[Acquis
 
     `is_wanted` chooses among them by name.
     """
-    mine = {
-        kept for unit in units_of_caller() if unit._is_of_this_request() for kept in [*unit._kept]
-    }
+    if not (units := units_of_caller()):
+        return []
+    mine = {kept for unit in units if unit._is_of_this_request() for kept in [*unit._kept]}
     found = {each._acquisition for each in mine}
     return [each for each in found if each and is_wanted(each.name) and each.leases.copy() <= mine]
+
+
+def lease_to_take_again(kept: list[Acquisition], options: Options, mode: Mode) -> Lease | None:
+    """Of a user who is kept for the caller. What would be in a new hold's way is released."""
+    for acquisition in kept:
+        scope, lease = acquisition.request.scope, next(iter(acquisition.leases.copy()), None)
+        fits = acquisition.mode is mode and scope.covers(options.scope) and not acquisition.loss()
+        has_time = acquisition.max_hold_at >= now() + options.max_hold / 2
+        if fits and has_time and isinstance(lease, Lease):
+            return lease
+    in_the_way = [each for each in kept if _is_in_the_way(each, options)]
+    release_early(in_the_way, "its caller has taken it again on other terms")
+    return None
+
+
+def _is_in_the_way(kept: Acquisition, options: Options) -> bool:
+    scope = kept.request.scope
+    # A hold that can't wait is refused if anyone has queued behind the kept user.
+    return scope.conflicts_with(options.scope) or scope.covers(options.scope) or not options.wait
 
 
 def release_early(acquisitions: Sequence[Acquisition], reason: str) -> None:

@@ -26,16 +26,20 @@ class UnitOfWork:
         self._reference = weakref.ref(self)
         self._user_id = 0
         self._request: weakref.ref[Request] | None = None
+        self._borrower_ids: set[int] = set()  # whose guards have found it among their arguments
+        self._users_lease: Lease | None = None  # of a hold that its user has begun
+        self._refreshed_for: Lease | None = None  # the last hold that had it read again
         self._generation = 0  # how often it has ended
         self._kept: dict[Lease, None] = {}  # oldest first; a lease takes itself out
 
     def use(self) -> None:
         """Note that the running thread or greenlet uses it now."""
-        self._user_id, request = id(caller()), new_request_of_caller()
+        own_id, request = id(caller()), new_request_of_caller()
+        if own_id != self._user_id and own_id in self._borrower_ids:
+            self._borrower_ids.add(self._user_id)  # who may well go on using it
+        self._user_id = own_id
         self._request = None if request is None else weakref.ref(request)
-        if self._reference not in (used := _used.get()):
-            others = [each for each in used if (unit := each()) is not None and unit._matters()]
-            _used.set((*others, self._reference))
+        self._add_to_context()
 
     def end(self) -> None:
         """Note that its changes are committed or given up, which releases the users kept for it."""
@@ -65,6 +69,9 @@ class UnitOfWork:
     def refresh(self) -> None:
         """The caller has got a lock. Have what was loaded earlier read again, but keep changes."""
 
+    def after_hold(self) -> None:
+        """The hold for which `refresh` was last called has ended."""
+
     def note_unlocked(self, *, is_refused: bool) -> None:
         """The caller's request runs without its lock, as it was refused or else is read-only."""
 
@@ -88,8 +95,24 @@ class UnitOfWork:
             if lease._acquisition is not None:
                 lease._acquisition.units[self._reference] = self._generation
 
+    def _add_to_context(self) -> None:
+        if self._reference not in (used := _used.get()):
+            others = [each for each in used if (unit := each()) is not None and unit._matters()]
+            _used.set((*others, self._reference))
+
     def _matters(self) -> bool:
-        return bool(self._kept) or not self.is_idle()
+        return bool(self._kept or self._borrower_ids) or not self.is_idle()
+
+    def _is_borrowed(self) -> bool:
+        """Whether the caller is not the one who last used it, and who may be using it right now."""
+        return self._user_id != id(caller())
+
+    def _counts_for(self, caller_id: int) -> bool:
+        if self._user_id == caller_id:
+            return True
+        lease = self._users_lease
+        is_in_use = lease is not None and lease._is_open and id(lease._owner) == self._user_id
+        return caller_id in self._borrower_ids and not is_in_use
 
     def _is_of_this_request(self) -> bool:
         """Another request on the same thread waits for its kept users, unless it has used it."""
@@ -102,8 +125,11 @@ class UnitOfWork:
 
 
 def units_of_caller() -> list[UnitOfWork]:
-    """Those that this thread or greenlet, in this context, was the last to use. Oldest first."""
+    """Those that this thread or greenlet, in this context, has borrowed or was the last to use.
+
+    The oldest comes first.
+    """
     if not (used := _used.get()):
         return []
-    user_id = id(caller())
-    return [unit for each in used if (unit := each()) is not None and unit._user_id == user_id]
+    own_id = id(caller())
+    return [unit for each in used if (unit := each()) is not None and unit._counts_for(own_id)]

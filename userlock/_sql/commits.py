@@ -21,9 +21,8 @@ def check_commit(
     try:
         return _write_and_compare(driver, holds, receipts)
     except Exception as error:
-        if is_read_only(error):
-            if driver.dialect is POSTGRESQL:  # the error has ended it, with nothing to lose
-                driver.roll_back()
+        # On PostgreSQL the error has undone the transaction, which the caller must hear of.
+        if is_read_only(error) and driver.dialect is not POSTGRESQL:
             return []
         if not is_serialization_failure(error):
             raise

@@ -12,7 +12,7 @@ from .._leases.ownership import owned, requests_of_caller
 from .._leases.requests import Request
 from .._leases.units import UnitOfWork, units_of_caller
 from .._log import log_sparingly
-from .dialects import MYSQL, is_commit_inside_transaction
+from .dialects import MYSQL, SQLITE, is_commit_inside_transaction, is_database_error
 from .questions import ANY_FUNCTION
 from .snapshots import has_old_snapshot, restart
 from .statements import Kind, Lifetime, Statement, parse
@@ -77,6 +77,7 @@ class BaseConnection(UnitOfWork, ABC):
         self.end()
         self.use()
         self.transaction.is_unchecked = Transaction.would_be_unchecked()
+        self.transaction._is_followed = True
 
     def note_connected(self) -> None:
         """Note that the library has opened a new connection."""
@@ -112,12 +113,14 @@ class BaseConnection(UnitOfWork, ABC):
         statement = _EXEMPT if is_exempt else parse(text, self.transaction._dialect)
         if is_script:
             statement = statement._replace(kind=Kind.SCRIPT if statement.may_write else Kind.COMMIT)
-        if self._before(statement, text):
-            result = self._send_alone(statement, send, fetch)
-        else:
-            result = send()
+        is_alone = self._before(statement, text)
+        try:
+            result = self._send_alone(statement, send, fetch) if is_alone else send()
+        except BaseException:
+            self.transaction._work.may_have_ended = True  # as after a deadlock on MySQL
+            raise
         if self.transaction._after_statement():
-            self._finish()
+            (self._finish if self.transaction._expects_write else self.end)()
         return result
 
     @contextmanager
@@ -139,6 +142,8 @@ class BaseConnection(UnitOfWork, ABC):
         try:
             if self._unlocked and (request := self._unlocked()):
                 self._judge(request)
+            if self._is_used_directly and not self.is_idle():
+                self._before(_DIRECT_USE, "")
             if not self.is_idle() and self.transaction._needs_check():
                 self._call(self.transaction.before_commit)
         except BaseException:
@@ -169,22 +174,28 @@ class BaseConnection(UnitOfWork, ABC):
 
     def before_wait(self) -> None:
         """End a transaction that has only read, and give the connection back."""
-        if self._restart() and not self._has_own_state:
-            self.give_back()
+        with _unless_it_fails():
+            if self._restart() and not self._has_own_state:
+                self.give_back()
 
     def _drop_snapshot(self) -> None:
         work = self.transaction._work
         if not work.has_used_data or work.is_alone or self.is_idle() or self.is_under_test():
             return
-        # MySQL takes no question while rows are unread, and its default keeps a snapshot.
-        may_ask = self.transaction._dialect is not MYSQL or self.may_restart()
-        is_old = not may_ask or self._call(partial(has_old_snapshot, self.transaction))
-        if is_old and not self._restart():
-            log_sparingly(
-                "a transaction has a snapshot from before the lock, and can't be restarted, as it "
-                "has done more than read; take the lock before the transaction begins",
-                level=logging.WARNING,
-            )
+        if self._is_used_directly:  # the hold may write through a cursor that it has already
+            self._note_write_here()
+        # MySQL takes no question while rows are unread, and its default keeps a snapshot. Another
+        # thread's connection may be in the middle of a statement.
+        may_be_busy = self.transaction._dialect is MYSQL or self._is_borrowed()
+        may_ask = not may_be_busy or self.may_restart()
+        with _unless_it_fails():
+            is_old = not may_ask or self._call(partial(has_old_snapshot, self.transaction))
+            if is_old and not self._restart():
+                log_sparingly(
+                    "a transaction has a snapshot from before the lock, and can't be restarted, as "
+                    "it has done more than read; take the lock before the transaction begins",
+                    level=logging.WARNING,
+                )
 
     def _restart(self) -> bool:
         """Whether the connection has no transaction now."""
@@ -213,9 +224,15 @@ class BaseConnection(UnitOfWork, ABC):
             self.transaction._work.is_plain = False
         if statement.kind >= Kind.WRITE and not self.transaction.is_unchecked:
             self._watch(requests, is_alone or statement.kind is Kind.SCRIPT)
+        if statement is _EXEMPT:
+            is_alone = self.transaction._is_autocommit(self.driver_connection())
         if (statement.may_write or statement is _EXEMPT) and not is_alone:
             self._note_write_here()
-        return is_alone and self.transaction._needs_check()
+        return is_alone and statement is not _EXEMPT and self.transaction._needs_check()
+
+    def _is_usable(self) -> bool:
+        driver = self.transaction._last_driver
+        return driver is None or not self.transaction._work.is_open or driver.is_usable()
 
     def _note_write_here(self) -> None:
         if not self.is_under_test():
@@ -251,16 +268,25 @@ class BaseConnection(UnitOfWork, ABC):
         return send()
 
     def _begin_alone(self) -> None:
-        self._call(self.transaction._begin)
-        if self.transaction._last.kind is Kind.PROCEDURE and self.transaction._dialect is MYSQL:
-            self._call(self.transaction._check)  # now, since the procedure may commit
+        transaction = self.transaction
+        if not self._is_in_pipeline():
+            self._call(transaction._begin)
+        # A procedure may commit. And SQLite's changes() must tell of the handler's own statement.
+        comes_first = {MYSQL: Kind.PROCEDURE, SQLITE: Kind.WRITE}.get(transaction._dialect)
+        if transaction._last.kind is comes_first:
+            self._call(transaction._check)
 
     def _commit_alone(self) -> None:
         transaction = self.transaction
         if transaction._needs_check():
             self._call(transaction._check)
-        self._call(lambda connection: transaction._driver(connection).commit())
+        if not self._is_in_pipeline():
+            self._call(lambda connection: transaction._driver(connection).commit())
         transaction._start_afresh()
+
+    def _is_in_pipeline(self) -> bool:
+        """There, all statements up to the next sync are one transaction, even in autocommit."""
+        return self.transaction._driver(self.driver_connection()).is_in_pipeline()
 
     def _finish(self) -> None:
         self._unlocked = None
@@ -286,6 +312,16 @@ class BaseConnection(UnitOfWork, ABC):
             self.transaction._start_afresh()
         if (translated := self.translate(error)) is not error:
             raise translated from error
+
+
+@contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """The hold may never use a connection that has died. If it does, it gets an error then."""
+    try:
+        yield
+    except Exception as error:
+        if not is_database_error(error.__cause__ or error) and not is_database_error(error):
+            raise
 
 
 def connections_of_caller(source: Hashable) -> list[BaseConnection]:

@@ -57,7 +57,8 @@ class BaseDatabase(ABC):
     def _lend_any(self, location: Any) -> AbstractContextManager[tuple[Transaction, Any]]:
         """The caller's own connection if it has one, as the pool may have no other."""
         own = connections_of_caller(self.source_of(location))
-        return own[-1].lend() if own else self.borrow(location)
+        usable = [each for each in own if each._is_usable()]
+        return usable[-1].lend() if usable else self.borrow(location)
 
     def _lend_idle(self, location: Any) -> AbstractContextManager[tuple[Transaction, Any]]:
         """A connection on which a commit of ours takes nothing of the caller's along."""

@@ -41,13 +41,14 @@ class Driver:
         self.connection = connection
         self.dialect = dialect
         self.was_closed = False  # by this object, so the library must open another
+        self.is_followed = False  # from the start of its transaction, so that nothing went unseen
         self.has_set_autocommit = False  # a statement has, of which the driver may not know
         self._name = _driver_named_by(connection.__class__)  # type() would see a tracer's proxy
         self._placeholder = "?" if paramstyle == "qmark" else "%s"
 
     @property
     def prepared(self) -> Prepared | None:
-        is_usable = self._name == "psycopg" and not self._is_in_pipeline()
+        is_usable = self._name == "psycopg" and not self.is_in_pipeline()
         return prepared_on(self.connection) if is_usable else None
 
     def query(self, statement: str, values: Sequence[object] = ()) -> Sequence[Any]:
@@ -74,7 +75,7 @@ class Driver:
         """Send PostgreSQL a command and a query, if possible in one round trip. No parameters."""
         if self._name == "psycopg2":
             return self.query(f"{command}; {statement}")
-        if self._name != "psycopg" or self._is_in_pipeline():
+        if self._name != "psycopg" or self.is_in_pipeline():
             self.change(command)
             return self.query(statement)
 
@@ -97,9 +98,15 @@ class Driver:
         row locks, and on SQLite would make its first write fail if anyone else has written.
         """
         connection, query = self.connection, self.query_often if is_often else self.query
-        if self.is_autocommit() or self._is_in_pipeline():
+        if self.is_autocommit():
             return query(statement, values)
-        if self.dialect is MYSQL and self.is_in_transaction() is None and not self._is_idle():
+        if self.is_in_pipeline():  # in which autocommit can't be turned on
+            was_idle, rows = connection.info.transaction_status == _IDLE, query(statement, values)
+            if was_idle:  # or psycopg would take the handler's transaction() for a savepoint
+                self._talk(connection.commit)
+            return rows
+        is_unknown = self.dialect is MYSQL and self.is_in_transaction() is None
+        if is_unknown and not self.is_followed and not self.is_idle_on_mysql():
             return query(statement, values)  # a commit would take somebody's work along
         try:
             if self._reads_in_autocommit():
@@ -167,7 +174,7 @@ class Driver:
             return bool(connection.server_status & 1)
         if self._name == "mysql":
             return bool(connection.in_transaction)
-        if self._name in ("psycopg", "psycopg2") and not self._is_in_pipeline():
+        if self._name in ("psycopg", "psycopg2") and not self.is_in_pipeline():
             return bool(connection.info.transaction_status)
         return None
 
@@ -180,15 +187,15 @@ class Driver:
     def is_set_read_only(self) -> bool:
         return bool(getattr(self.connection, "read_only", getattr(self.connection, "readonly", 0)))
 
-    def _is_in_pipeline(self) -> bool:
+    def is_in_pipeline(self) -> bool:
         return self._name == "psycopg" and bool(self.connection.pgconn.pipeline_status)
 
-    def _is_idle(self) -> bool:
+    def is_idle_on_mysql(self) -> bool:
         """For a driver that can't tell. MySQL refuses this statement inside a transaction."""
         try:
-            self.change("SET TRANSACTION READ ONLY")  # for the next one only, which is our read
+            self.change("SET TRANSACTION READ WRITE")
         except Exception as error:
-            if code_of(error) != 1568:
+            if code_of(error) not in (1568, 2014):  # the latter while a CALL's rows are unread
                 raise
             return False
         return True
@@ -198,10 +205,11 @@ class Driver:
         return self._name in ("psycopg", "psycopg2")
 
     def _end_read(self) -> None:
+        # Inside a `with` block, psycopg2 begins a transaction even in autocommit.
+        if not self._reads_in_autocommit() or self.is_in_transaction():
+            self._talk(self.connection.commit)
         if self._reads_in_autocommit():
             self.connection.autocommit = False
-        else:
-            self._talk(self.connection.commit)
 
     def _cursor(self) -> Any:
         """One that gives tuples, whatever kind the application has made its default."""

@@ -49,6 +49,7 @@ class Identities:
             raise LockUsageError(
                 f"{label!r} has once= in both {other} and {module}; give each a label="
             )
+        self._see(_name_of(handler))
         with suppress(TypeError):  # it can't be hashed, or referred to weakly
             if handler not in self._variants:
                 self._variants[handler] = variant = self._new_variant(handler)
@@ -109,11 +110,23 @@ class Identities:
     def _number_of(self, kind: type) -> str:
         """A factory's classes have one name, and are numbered in the order of their definition."""
         if kind not in self._variants:
-            siblings: list[type] = type.__subclasses__(kind.__mro__[1])
+            bases = kind.__mro__[1:-1]
+            siblings: list[type] = type.__subclasses__(bases[0]) if bases else []
             namesakes = [each for each in siblings if _name_of(each) == _name_of(kind)]
-            is_made = kind in namesakes and kind.__mro__[1] is not object
-            self._variants[kind] = f".{namesakes.index(kind) if is_made else 0}"
+            ancestry = row_id(*map(_name_of, bases))[:8] if "<locals>" in _name_of(kind) else ""
+            self._variants[kind] = f".{ancestry}{namesakes.index(kind) if kind in namesakes else 0}"
+            for relative in _local_classes_under(bases):  # which no name would lead to
+                self._see(_name_of(relative))
         return self._variants[kind]
+
+
+def _local_classes_under(bases: Sequence[type]) -> list[type]:
+    found, unvisited = set[type](), [*bases]
+    while unvisited:
+        new: set[type] = {*type.__subclasses__(unvisited.pop())} - found
+        found |= new
+        unvisited += new
+    return [each for each in found if "<locals>" in each.__qualname__]
 
 
 def _function_of(handler: Any) -> Any:
@@ -138,17 +151,24 @@ def _exists(name: str) -> bool:
 
 
 def _made_with(handler: Any) -> list[object]:
-    function = _function_of(handler)
-    values = [*(getattr(function, "__defaults__", None) or ())]
-    values += (getattr(function, "__kwdefaults__", None) or {}).values()
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # it is empty
-            values.append(cell.cell_contents)
-    if isinstance(handler, functools.partial):
-        values += [*handler.args, *handler.keywords.values()]
-    if inspect.ismethod(handler) or not inspect.isroutine(function):
-        values.append(getattr(handler, "__self__", function))
-    return values
+    """The values that it, and each decorator or `partial` around it, was made with."""
+    values: list[object] = []
+    layers = [handler]
+    for layer in layers:
+        function = getattr(layer, "__func__", layer)
+        values += getattr(function, "__defaults__", None) or ()
+        values += (getattr(function, "__kwdefaults__", None) or {}).values()
+        for cell in getattr(function, "__closure__", None) or ():
+            with suppress(ValueError):  # it is empty
+                values.append(cell.cell_contents)
+        if isinstance(layer, functools.partial):
+            values += [*layer.args, *layer.keywords.values()]
+            layers.append(layer.func)
+        elif inspect.ismethod(layer) or not inspect.isroutine(layer):
+            values.append(getattr(layer, "__self__", layer))
+        if hasattr(layer, "__wrapped__") and layer.__wrapped__ not in layers:
+            layers.append(layer.__wrapped__)
+    return [each for each in values if True not in [each is inner for inner in layers[1:]]]
 
 
 def _described(value: object) -> str:

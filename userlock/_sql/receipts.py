@@ -82,7 +82,7 @@ class Receipt:
         earlier: Mapping[str, Row],
         details: Callable[[], Mapping[str, Any]] | None,
     ) -> None:
-        self._id = receipt_id
+        self.id = receipt_id
         self._payload = payload
         self._keep = ceil(keep) + 1  # the database's clock is read in whole seconds
         self._details = details
@@ -115,6 +115,9 @@ class Receipt:
         own = dict.fromkeys(self._replaces, self._run)
         return self._update(driver, self._rows(answer), own) > 0
 
+    def is_among(self, rows: Mapping[str, Row]) -> bool:
+        return self.id in rows and rows[self.id].run == self._run
+
     def delete(self, driver: Driver) -> None:
         marks = ", ".join("?" * len(self._replaces))
         statement = f"DELETE FROM userlock_receipts WHERE id IN ({marks}) AND run = ?"
@@ -122,9 +125,9 @@ class Receipt:
 
     def _rows(self, answer: bytes | None) -> dict[str, bytes | None]:
         """What each row has as its `answer`."""
-        rows = {self._id: answer}
+        rows = {self.id: answer}
         if self._details is not None:
-            rows[details_id(self._id)] = json.dumps(self._details(), separators=(",", ":")).encode()
+            rows[details_id(self.id)] = json.dumps(self._details(), separators=(",", ":")).encode()
         return rows
 
     def _insert(self, driver: Driver, rows: Mapping[str, bytes | None]) -> bool:

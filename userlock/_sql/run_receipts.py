@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from .._errors import LockUsageError
+from .._errors import LockUsageError, UserLockError
 from .._leases.lease import Lease
 from .._leases.units import units_of_caller
 from .._log import log
@@ -19,6 +19,8 @@ from .snapshots import restart
 from .statements import Kind
 from .transaction import Transaction
 from .versions import Versions
+
+_Lending = AbstractContextManager[tuple[Transaction, Any]]
 
 
 class RunReceipts:
@@ -86,8 +88,9 @@ class RunReceipts:
         writers = [
             (h, c) for h in self.holds for c in connections_of_caller(h.source) if _writes(c)
         ]
-        if is_failure:
+        if is_failure or self.may_be_committed:  # then other work's transactions decide nothing
             writers = [(h, c) for h, c in writers if self._receipts[h] in c.transaction._receipts]
+        if is_failure:
             self._withdraw_claim([connection for _, connection in writers])
         if self.is_refused:
             return
@@ -100,9 +103,15 @@ class RunReceipts:
             writers = [(self.holds[0], each) for each in own if _can_take_answer(each)][-1:]
         for hold, connection in writers:
             _add_answer(connection, hold, self._receipts[hold], answer)
+            if hold is not self.holds[0]:
+                connection._after_end.append(
+                    partial(self._or_log, self._copy_to_own_database, hold, answer)
+                )
         if not writers and not is_failure:
             hold = next((h for h, r in self._receipts.items() if r.is_written), self.holds[0])
             self._commit(hold, partial(self._receipts[hold].write, answer=answer))
+            if hold is not self.holds[0]:
+                self._copy_to_own_database(hold, answer)
         elif not writers:
             self.update(answer)
 
@@ -118,24 +127,44 @@ class RunReceipts:
         if not self._receipts[hold].is_claimed or self.may_be_committed:
             return
         if open_writers:
-            open_writers[0]._after_end.append(partial(self._withdraw_after_end, open_writers[1:]))
+            rest = partial(self._or_log, self._withdraw_after_end, open_writers[1:])
+            open_writers[0]._after_end.append(rest)
         else:
             self._commit(hold, self._receipts[hold].delete)
 
     def _withdraw_after_end(self, others: list[BaseConnection]) -> None:
+        self._withdraw_claim([each for each in others if each.transaction.has_written])
+
+    def _copy_to_own_database(self, hold: Versions, answer: bytes | None) -> None:
+        """`UserLock.receipt` and the release 0.2 look only in the database of the key's user."""
+        receipt, own = self._receipts[hold], self.holds[0]
+        if receipt.is_among(look_up(self._database, hold.location, [receipt.id])):
+            self._commit(own, partial(self._receipts[own].write, answer=answer))
+
+    def _or_log(self, change: Callable[..., None], *arguments: object) -> None:
+        """For after the caller's transaction, whose end must not seem to have failed."""
         try:
-            self._withdraw_claim([each for each in others if each.transaction.has_written])
+            change(*arguments)
         except Exception as error:
             if not self._database._is_own_error(error):
                 raise
-            log.warning("a key's claim could not be deleted, so its repeat won't run: %r", error)
+            log.warning("a key's receipt could not be brought up to date: %r", error)
 
     def _commit(self, hold: Versions, change: Callable[[Driver], bool | None]) -> bool:
         """Make a change in a transaction of its own. It is undone if it returns False."""
-        with _own_sql(self._database, self._database._lend_idle(hold.location)) as lent:
-            transaction, raw = lent
+        try:
+            return self._commit_on(self._database._lend_idle(hold.location), change)
+        except Exception as error:
+            if isinstance(error, UserLockError) or not self._database._is_own_error(error):
+                raise
+        # The connection may have died while the handler ran. Each change is safe to repeat.
+        return self._commit_on(self._database.borrow_spare(hold.location), change)
+
+    def _commit_on(self, lending: _Lending, change: Callable[[Driver], bool | None]) -> bool:
+        with _own_sql(self._database, lending) as (transaction, raw):
             driver = transaction._driver(raw)
-            if not restart(transaction, raw):  # it is a test's, which must not be committed
+            # A transaction that stays open is a test's, which must not be committed.
+            if not restart(transaction, raw) or driver.is_autocommit():
                 return change(driver) is not False
             try:
                 is_done = change(driver) is not False
@@ -153,9 +182,7 @@ def look_up(database: BaseDatabase, location: Any, ids: Sequence[str]) -> dict[s
 
 
 @contextmanager
-def _own_sql(
-    database: BaseDatabase, lending: AbstractContextManager[tuple[Transaction, Any]]
-) -> Iterator[tuple[Transaction, Any]]:
+def _own_sql(database: BaseDatabase, lending: _Lending) -> Iterator[tuple[Transaction, Any]]:
     with lending as lent, lent[0]._own_sql(database.set_up):
         yield lent
 

@@ -41,7 +41,13 @@ class Statement(NamedTuple):
     def makes_read_only(self) -> bool:
         """Whether it does so for this transaction, and not for the later ones."""
         is_for_later = not {"SESSION", "GLOBAL", "PERSIST"}.isdisjoint(self.words)
-        return "READ" in self.words and "ONLY" in self.words and not is_for_later
+        is_named = "TRANSACTION_READ_ONLY" in self.words or {"READ", "ONLY"} <= {*self.words}
+        return is_named and not is_for_later
+
+    @property
+    def savepoint(self) -> str:
+        """The name that it ends with, however quoted. Empty if that was written as a literal."""
+        return "" if self.words[-1] in ("SAVEPOINT", "RELEASE") else self.words[-1].lstrip("_")
 
     @property
     def may_write(self) -> bool:
@@ -98,6 +104,7 @@ _COLUMNS_OF_WITH = re.compile(
 )
 _COPY_FROM = re.compile(r"\W*COPY\s+[^(\s]+\s*(?:\([^)]*\)\s*)?FROM\b")
 _ROUTINE = re.compile(r"\W*CREATE\b[^;(]*?\b(?:PROCEDURE|FUNCTION|TRIGGER|EVENT)\b[^;]*\bBEGIN\b")
+_QUERY_OF_TABLE = re.compile(r"\W*CREATE\b[\w\s]*?\bTABLE\b.*?\bAS\W+WITH\b", re.DOTALL)
 _ENDS_WITH_TRANSACTION = ("SAVEPOINT", "RELEASE", "LOCAL", "TRANSACTION", "CONSTRAINTS", "NOTIFY")
 _LONGEST_CACHED = 16384
 
@@ -111,8 +118,12 @@ def parse(text: str, dialect: Dialect) -> Statement:
 
 def _parse(text: str, dialect: Dialect) -> Statement:
     code = _NOT_CODE.get(dialect, _NOT_CODE[SQLITE]).sub(_blank, text.upper())
-    if _ROUTINE.match(code):  # its body has statements that do not run now
-        return Statement(Kind.SCHEMA, Lifetime.CONNECTION)
+    if _ROUTINE.match(code):  # its body has statements that do not run now, but more may follow it
+        is_alone = _WORD.findall(code.rstrip("; \t\r\n").rpartition(";")[2])[:1] in (
+            ["END"],
+            ["CREATE"],
+        )
+        return Statement(Kind.SCHEMA if is_alone else Kind.SCRIPT, Lifetime.CONNECTION)
     parts = [_parse_one(each, dialect) for each in code.split(";") if _WORD.search(each)]
     if len(parts) < 2:
         return parts[0] if parts else Statement(Kind.SETTING)
@@ -145,6 +156,12 @@ def _parse_one(code: str, dialect: Dialect) -> Statement:
         return Statement(kind, Lifetime.TRANSACTION if kind is Kind.WRITE else Lifetime.CONNECTION)
 
     words = tuple(_WORD.findall(code))
+    if words[:2] == ("SET", "STATEMENT") and (inner := re.search(r"\bFOR\s+(\w.*)", code, re.S)):
+        return _parse_one(inner[1], dialect)  # MariaDB's settings for one statement
+    if words[:2] in (("XA", "END"), ("PREPARE", "TRANSACTION")):  # no check could come after these
+        return Statement(Kind.COMMIT, Lifetime.CONNECTION, words=words)
+    if (query := _QUERY_OF_TABLE.match(code)) and _WRITING_WORD.search(code, query.end()):
+        return Statement(Kind.WRITE, Lifetime.CONNECTION)
     if kind is Kind.SCHEMA:  # MySQL does not commit before it makes or drops a temporary table
         return Statement(
             Kind.SETTING if words[1:2] == ("TEMPORARY",) else kind, Lifetime.CONNECTION

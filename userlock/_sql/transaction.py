@@ -10,7 +10,7 @@ from .._mode import Mode, raise_if_enforcing
 from .._runtime.clock import now
 from . import pruning, tables, versions
 from .commits import check_commit
-from .dialects import MYSQL, SQLITE, dialect_named, refuse_if_unknown
+from .dialects import MYSQL, POSTGRESQL, SQLITE, dialect_named, refuse_if_unknown
 from .driver import Driver, dialect_of
 from .receipts import Receipt
 from .statements import Kind, Statement, parse
@@ -35,6 +35,7 @@ class Transaction:
         self._dialect = dialect_named(dialect)
         self._paramstyle = paramstyle
         self._last_driver: Driver | None = None
+        self._is_followed = False  # its library says when each transaction begins
         self._was_rolled_back = False  # by userlock, since the last statement
         self._start_afresh()
         self.is_unchecked: bool = is_in_unchecked()
@@ -180,6 +181,7 @@ class Transaction:
         if kind >= Kind.WRITE and not is_autocommit and self._needs_check():
             self._before_write(connection, kind, text)
         self._work.is_alone = is_autocommit and kind is not Kind.BEGIN
+        self._work.may_have_ended = kind in (Kind.SCHEMA, Kind.PROCEDURE, Kind.SCRIPT)
         return self._work.is_alone
 
     def _after_statement(self) -> bool:
@@ -256,13 +258,14 @@ class Transaction:
 
     def _kind_on_sqlite(self, connection: Any, statement: Statement) -> Kind:
         """On SQLite a SAVEPOINT outside a transaction begins one, and its RELEASE commits."""
-        first, name = statement.words[:1], statement.words[-1:]
+        first, outermost = statement.words[:1], self._work.outermost_savepoint
         if first == ("SAVEPOINT",) and not connection.in_transaction and not self._owed_begin:
             if self._is_autocommit(connection):
                 self._start_afresh()
-            self._work.outermost_savepoint = name[0]
-        elif first == ("RELEASE",) and name[0] == self._work.outermost_savepoint:
-            return Kind.COMMIT
+            self._work.outermost_savepoint = statement.savepoint
+        elif first == ("RELEASE",) and outermost is not None:
+            is_same = statement.savepoint == outermost or "" in (statement.savepoint, outermost)
+            return Kind.COMMIT if is_same else Kind.SETTING
         return Kind.SETTING
 
     def _holds_of_caller(self) -> list[Versions]:
@@ -272,19 +275,21 @@ class Transaction:
     def _is_open(self, connection: Any) -> bool:
         if self._is_autocommit(connection):
             return False
-        return bool(self._work.is_open or self._driver(connection).is_in_transaction())
+        is_in_transaction = self._driver(connection).is_in_transaction()
+        if self._dialect is POSTGRESQL and is_in_transaction is not None:
+            return is_in_transaction
+        return bool(self._work.is_open or is_in_transaction)
 
     def _is_autocommit(self, connection: Any) -> bool:
         """Whether the next statement commits by itself, which it does not after a BEGIN."""
-        if self._owed_begin or not (driver := self._driver(connection)).is_autocommit():
-            return False
-        is_in_transaction = driver.is_in_transaction()
-        return not self._work.began_with if is_in_transaction is None else not is_in_transaction
+        driver = self._driver(connection)
+        return not self._owed_begin and driver.is_autocommit() and not self._work.has_begun(driver)
 
     def _driver(self, connection: Any) -> Driver:
         driver = self._last_driver
         if driver is None or driver.connection is not connection:
             driver = self._last_driver = Driver(connection, self._dialect, self._paramstyle)
+        driver.is_followed = self._is_followed
         return driver
 
     def _own_sql(self, set_up: str) -> tables.NamingMissingTables:

@@ -18,7 +18,8 @@ class Work:
         self.is_checked_ahead = False  # of its last write, which may have committed itself
         self.is_read_only = False
         self.began_with = ""  # the BEGIN statement, if it had one
-        self.outermost_savepoint = ""  # on SQLite, if that savepoint began it
+        self.may_have_ended = False  # by itself, as after an error or in a procedure
+        self.outermost_savepoint: str | None = None  # on SQLite, if that savepoint began it
         self.keeps_snapshot: bool | None = None  # None until the server has been asked
         self.changes_before = 0  # SQLite's count of changed rows, less those that are its own
 
@@ -50,11 +51,20 @@ class Work:
             self.has_written = True
         self.is_read_only |= statement.makes_read_only and not self.has_written
 
+    def has_begun(self, driver: Driver) -> bool:
+        """On a connection in autocommit, whether a BEGIN statement's transaction is open."""
+        if (is_in_transaction := driver.is_in_transaction()) is not None:
+            return is_in_transaction
+        if self.began_with and self.may_have_ended and driver.dialect is MYSQL:
+            self.began_with = "" if driver.is_idle_on_mysql() else self.began_with
+            self.may_have_ended = False
+        return bool(self.began_with)
+
     def settle(self, driver: Driver) -> bool:
         """Whether it has written. The database is asked if the statements leave that in doubt."""
         if driver.dialect is POSTGRESQL and self.may_have_written:
             # A read-only transaction may write temporary tables, and must not meet our own write.
-            if self.is_read_only or not self.has_written:
+            if self.is_read_only or not self.has_written or "SET_CONFIG" in self.functions:
                 if not driver.is_usable():
                     return self.has_written
                 status = status_on_postgresql(driver)

@@ -25,6 +25,7 @@ SET_UPS = {
     "sqlite": ("sqlite", None),
 }
 
+ORMS = ("sqlalchemy", "django")
 USUAL = ["postgresql", "mysql-rr", "sqlite"]
 # mysqlclient has to be compiled, so not every environment has it.
 IS_HERE = {driver: bool(find_spec(driver.partition(".")[0])) for driver in DRIVERS}
@@ -47,7 +48,7 @@ class Db(NamedTuple):
 
 def set_ups_of(framework):
     """The rule does not depend on the library, so the later ones meet one isolation level each."""
-    if framework in ("sqlalchemy", "django"):
+    if framework in ORMS:
         return [*SET_UPS]
     if framework == "peewee":
         return USUAL
@@ -64,7 +65,10 @@ def pytest_generate_tests(metafunc):
     frameworks = [name for name in BANKS if name in only] or BANKS
     if len(wanted) == 2:
         pairs = [(s, f) for f in frameworks for s in set_ups if s in set_ups_of(f)]
-        metafunc.parametrize(wanted, pairs)
+        # Starting processes takes long, and what those tests prove is the same for each library.
+        has_processes = "start_tellers" in metafunc.fixturenames
+        slow = {f: [pytest.mark.slow] * (has_processes and f not in ORMS) for f in frameworks}
+        metafunc.parametrize(wanted, [pytest.param(s, f, marks=slow[f]) for s, f in pairs])
     elif wanted:
         metafunc.parametrize(wanted[0], set_ups if wanted == ["set_up"] else frameworks)
 

@@ -179,16 +179,22 @@ def test_subclasses_that_inherit_one_handler_are_told_apart(bank, db):
 
 
 @ONE
-@pytest.mark.parametrize("made_of", ["a constant", "an object", "a partial", "a class"])
+@pytest.mark.parametrize(
+    "made_of", ["a constant", "an object", "a partial", "a class", "a wrapper"]
+)
 def test_a_factorys_handlers_never_share_an_answer(bank, made_of):
     class Base:
         @guard(bank)
         def sell(self, key):
             return self.what
 
+    def sell(key): ...
+
     def make(what):
         if made_of == "a class":
             return type("Shop", (Base,), {"what": what})().sell
+        if made_of == "a wrapper":
+            return guard(bank)(functools.wraps(sell)(lambda key: what))
         if made_of == "a partial":
             return guard(bank)(functools.partial(lambda what, key: what, what))
         kept = what if made_of == "a constant" else type("Box", (), {"what": what})()
@@ -198,6 +204,35 @@ def test_a_factorys_handlers_never_share_an_answer(bank, made_of):
     assert (sword("k"), sword("k"), shield("other")) == ("sword", "sword", "shield")
     with pytest.raises(LockUsageError, match="label="):
         shield("k")
+
+
+@ONE
+@pytest.mark.parametrize("kind", ["functions", "subclasses"])
+def test_a_worker_knows_a_local_handler_that_only_another_has_called(open_bank, kind):
+    def start_worker():
+        bank = open_bank()
+
+        def swords():
+            return guard(bank)(lambda key: "sword")
+
+        def shields():
+            return guard(bank)(lambda key: "shield")
+
+        class Shop:
+            @guard(bank)
+            def sell(self, key):
+                return self.what
+
+        class Swords(Shop):
+            what = "sword"
+
+        class Shields(Shop):
+            what = "shield"
+
+        return (swords(), shields()) if kind == "functions" else (Swords().sell, Shields().sell)
+
+    first, second = start_worker(), start_worker()
+    assert (first[0]("k"), second[1]("k")) == ("sword", "shield")
 
 
 @ONE

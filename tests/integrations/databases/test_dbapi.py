@@ -87,6 +87,17 @@ def script(connection):
     connection.executescript(f"{WRITE};")
 
 
+def quoted_savepoint(connection):
+    connection.execute('SAVEPOINT "a"')
+    write(connection)
+    connection.execute("RELEASE a")
+
+
+def script_with_a_trigger(connection):
+    trigger = "CREATE TRIGGER IF NOT EXISTS t AFTER DELETE ON wallets BEGIN SELECT 1; END"
+    connection.executescript(f"{trigger}; {WRITE};")
+
+
 def many(connection):
     connection.cursor().executemany("INSERT INTO wallets VALUES (%s, %s)", [(7, 0)])
     connection.commit()
@@ -104,7 +115,15 @@ WAYS = {
     "pymysql": [begin_again, turn_autocommit_on, procedure, through_the_cursors_connection],
     "MySQLdb": [begin_again, turn_autocommit_on, procedure],
     "mysql.connector": [set_autocommit, under_autocommit, procedure],
-    "sqlite3": [with_block, shortcut, no_isolation_level, script, through_the_cursors_connection],
+    "sqlite3": [
+        quoted_savepoint,
+        script_with_a_trigger,
+        with_block,
+        shortcut,
+        no_isolation_level,
+        script,
+        through_the_cursors_connection,
+    ],
 }
 PROCEDURES = {
     "postgresql": f"CREATE OR REPLACE FUNCTION open_wallet() RETURNS void "
@@ -121,8 +140,8 @@ def test_each_way_commits_unless_a_rival_has(bank, db, rival, framework):
             bank.leave_all()  # the way may have changed its connection's settings
             with pytest.raises(LockLost) if has_rival else nullcontext(), bank.locks.hold(1024):
                 with closing(bank.database.connect()) as connection:
-                    bank.gold()
                     if has_rival:
+                        bank.gold()
                         rival()
                     way(connection)
             count = db.sql("SELECT count(*) FROM wallets WHERE id = 7")

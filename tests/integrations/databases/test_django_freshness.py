@@ -1,19 +1,22 @@
 """What Django's ORM loaded before the lock is read again under it, and its commits come first."""
 
+import contextvars
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 from django import db as django_db
+from django.core.files.base import ContentFile
 from django.core.signals import request_finished, request_started
 from django.db import models, transaction
 from django.db.models import F
-from django.test import TestCase
+from django.test import TestCase, override_settings
 
 from tests.support import is_free, until, until_queued
 from tests.support.actors import Holder, Task, visit
-from tests.support.django_bank import Wallet
+from tests.support.django_bank import Wallet, configured
 from userlock import LockTimeout, LockUsageError
+from userlock.integrations._hooks.django_models import _read_from
 from userlock.testing import rival_commit
 
 pytestmark = pytest.mark.only("django")
@@ -24,6 +27,15 @@ class Bag(models.Model):
     id = models.IntegerField(primary_key=True)
     wallet = models.ForeignKey(Wallet, models.DO_NOTHING, db_constraint=False)
     contents = models.JSONField(default=dict)
+
+    class Meta:
+        app_label = "bank"
+        db_table = "scratch"
+
+
+class Portrait(models.Model):
+    id = models.IntegerField(primary_key=True)
+    image = models.FileField()
 
     class Meta:
         app_label = "bank"
@@ -104,7 +116,7 @@ def test_json_that_was_changed_in_place_stays_and_other_json_is_read_again(locks
         changed.contents["bow"], contents = 1, kept.contents
         db.sql("""UPDATE scratch SET contents = '{"sword": 0}'""")
         with locks.hold(1024):
-            assert (changed.contents, contents) == ({"sword": 1, "bow": 1}, {"sword": 0})
+            assert (changed.contents, contents) == ({"sword": 0, "bow": 1}, {"sword": 0})
 
 
 @ONE
@@ -179,3 +191,77 @@ def test_a_job_that_streams_rows_keeps_its_cursor_through_a_wait(bank, locks, db
         until_queued(locks, user=3)
     task.result()
     assert db.sql("SELECT count(*), sum(gold) FROM wallets") == [(10, 10)]
+
+
+@ONE
+def test_an_update_that_is_mirrored_on_the_instance_is_no_unsaved_change(locks, db):
+    @locks.guard(user=lambda wallet: 1024)
+    def buy(wallet):
+        if is_bought := wallet.gold >= 30:
+            Wallet.objects.filter(pk=wallet.pk).update(gold=F("gold") - 30)
+            wallet.gold -= 30
+        return is_bought
+
+    db.sql("UPDATE wallets SET gold = 100")
+    wallets = [Wallet.objects.get(id=1024) for _ in range(2)]
+    assert (sum(map(buy, wallets * 3)), db.gold()) == (3, 10)
+
+
+@ONE
+def test_nested_json_stays_the_same_object_and_the_callers_own_is_not_touched(locks, db, bags):
+    with a_request():
+        given = Bag.objects.create(id=2, wallet_id=1024, contents=(prices := {"items": [1]}))
+        items = (loaded := Bag.objects.get(id=2)).contents["items"]
+        db.sql("""UPDATE scratch SET contents = '{"items": [2]}'""")
+        with locks.hold(1024):
+            items.append(3)
+            assert [loaded.contents, given.contents, prices] == [
+                {"items": n} for n in ([2, 3], [2], [1])
+            ]
+
+
+@ONE
+@pytest.mark.parametrize("is_replica", [False, True])
+def test_a_replicas_row_is_read_from_the_primary_and_an_archives_is_not(
+    locks, db, tmp_path, is_replica
+):
+    _read_from.clear()  # which an application, whose routers never change, need not do
+
+    class Router:
+        def db_for_read(self, model, **_):
+            return "other" if is_replica else None
+
+        def db_for_write(self, model, **_):
+            return "default"
+
+    with configured({"NAME": tmp_path / "other.db"}, "other"):
+        with django_db.connections["other"].schema_editor() as editor:
+            editor.create_model(Wallet)
+        Wallet.objects.using("other").create(id=1024, gold=5)
+        with override_settings(DATABASE_ROUTERS=[Router()]), a_request():
+            wallet = Wallet.objects.using(None if is_replica else "other").get(id=1024)
+            with locks.hold(1024):
+                assert wallet.gold == (0 if is_replica else 5)
+
+
+@ONE
+def test_a_blocking_view_under_asgi(locks, rival):
+    contextvars.Context().run(request_started.send, None, scope={})
+    try:
+        wallet = Wallet.objects.get(id=1024)
+        rival()
+        with locks.hold(1024):
+            assert wallet.gold == 100
+    finally:
+        request_finished.send(None)
+
+
+@ONE
+def test_a_file_is_read_again_unless_it_is_an_upload(locks, db):
+    db.sql("CREATE TABLE scratch AS SELECT 1 AS id, 'old.png' AS image")
+    with a_request():
+        shown, replaced = Portrait.objects.get(), Portrait.objects.get()
+        replaced.image = upload = ContentFile(b"", name=shown.image.name)
+        db.sql("UPDATE scratch SET image = 'new.png'")
+        with locks.hold(1024):
+            assert (shown.image.name, replaced.image.file) == ("new.png", upload)

@@ -326,3 +326,14 @@ def test_a_waiter_leaves_its_transaction_unless_that_has_state(bank, locks, db, 
         until(lambda: db.sql(in_transaction) == [(int(bool(state)),)])
     waiter.result()
     assert db.gold() == int(ending != "rollback")
+
+
+@ONE
+@pytest.mark.parametrize("second", [{"mail"}, None])
+def test_a_further_hold_of_the_user_does_not_end_the_keeping(bank, locks, second):
+    with bank.transaction() as t:
+        with locks.hold(1024, resources={"gold"}):
+            t.sql(ADD_ONE)
+        visit(locks, 1024, resources=second)
+        with pytest.raises(LockTimeout):
+            Task(visit, locks, 1024, resources={"gold"}, wait=0).result()

@@ -90,3 +90,19 @@ def test_a_trade_that_died_between_its_commits_does_not_run_again(locks, engines
 def test_a_trade_is_replayed(locks, engines):
     trade = trade_on(locks, engines)
     assert ([trade("a"), trade("a")], gold_in(engines)) == (["traded"] * 2, [150, 50])
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_gift_leaves_a_receipt_in_the_givers_database_too(locks, engines, is_open):
+    @locks.guard(user=lambda *_: BUYER, also=lambda *_: [SELLER], once="key", label="gift")
+    def gift(connection, key):
+        connection.execute(text("UPDATE wallets SET gold = gold + 1"))
+        if not is_open:
+            connection.commit()
+
+    with engines["KR"].connect() as connection:
+        gift(connection, "a")
+        connection.commit()
+        gift(connection, "b")
+    states = [locks.receipt(BUYER, key, "gift") for key in "ab"]
+    assert (states[0].state, states[1] is None) == ("answered", is_open)

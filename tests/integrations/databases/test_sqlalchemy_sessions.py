@@ -4,14 +4,14 @@ import asyncio
 import gc
 
 import pytest
-from sqlalchemy import insert, select, text
+from sqlalchemy import event, insert, select, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from tests.support import is_free, until, until_queued
-from tests.support.actors import Holder, Task
+from tests.support.actors import Holder, Task, visit
 from tests.support.banks import Wallet
-from userlock import LockLost
+from userlock import LockLost, UserLock
 
 pytestmark = pytest.mark.only("sqlalchemy")
 ONE = pytest.mark.only("postgresql")
@@ -129,3 +129,51 @@ def test_an_async_engine_is_left_alone(bank, db):
 
     Task(asyncio.run, credit()).result()
     assert db.gold() == 1
+
+
+@pytest.mark.only("mysql-rr")
+def test_objects_that_stream_from_mysql_are_not_expired(bank, db, caplog):
+    with db.admin.begin() as connection:
+        connection.execute(insert(Wallet), [{"id": n, "gold": 1} for n in range(1, 9)])
+    total = 0
+    with UserLock("memory://", region="KR") as locks, Session(bank.engine) as session:
+        for wallet in session.scalars(select(Wallet).execution_options(yield_per=2)):
+            with locks.hold(wallet.id):
+                total += wallet.gold
+    assert (total, caplog.text.count("streaming rows from MySQL")) == (8, 1)
+
+
+@ONE
+def test_a_cursor_from_before_the_hold_keeps_the_user(bank, locks):
+    with Session(bank.engine) as session:
+        cursor = session.connection().connection.cursor()
+        with locks.hold(1024):
+            cursor.execute("UPDATE wallets SET gold = 1")
+        assert not is_free(locks)
+
+
+@ONE
+def test_a_session_whose_connection_has_died_does_not_stop_a_hold(bank, locks, db):
+    with Session(bank.engine) as session:
+        db.sql(
+            f"SELECT pg_terminate_backend({session.scalar(text('SELECT pg_backend_pid()'))}, 9000)"
+        )
+        assert visit(locks).fence
+        with pytest.raises(bank.errors.SQLAlchemyError):
+            session.get(Wallet, 1024)
+
+
+@pytest.mark.only("sqlite")
+def test_a_begin_that_a_listener_sends_does_not_swallow_the_answer(bank):
+    event.listen(bank.engine, "connect", lambda raw, _: setattr(raw, "isolation_level", None))
+    event.listen(bank.engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    charges = []
+
+    @bank.locks.guard(user=lambda *_: 1024, once="key")
+    def charge(session, key):
+        charges.append(session.get(Wallet, 1024).gold)
+
+    for _ in range(2):
+        with Session(bank.engine) as session:
+            charge(session, "a")
+    assert charges == [0]

@@ -1,5 +1,6 @@
 """Commands and replies as bytes. redis-py's own packing would cost a third of a hold."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from redis import InvalidResponse, RedisError, exceptions
@@ -21,14 +22,18 @@ class Script(NamedTuple):
 
 
 def pack(*words: bytes | str | int) -> bytes:
-    texts = [word if isinstance(word, bytes) else str(word).encode() for word in words]
-    return b"".join([b"$%d\r\n%b\r\n" % (len(text), text) for text in texts])
+    packed = []
+    for word in words:
+        text = word if type(word) is bytes else str(word).encode()
+        packed.append(b"$%d\r\n%b\r\n" % (len(text), text))
+    return b"".join(packed)
 
 
 def command(*words: bytes | str | int) -> bytes:
     return b"*%d\r\n%b" % (len(words), pack(*words))
 
 
+@lru_cache(maxsize=256)
 def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
     """The start of a call with so many words after the script."""
     call = pack("EVAL", script.source) if with_source else pack("EVALSHA", script.sha)

@@ -6,93 +6,17 @@ import pickle
 from types import SimpleNamespace
 
 import pytest
-from sqlalchemy import JSON, ForeignKey, Integer, String, event, select, text
+from sqlalchemy import event, select
 from sqlalchemy.exc import InvalidRequestError
-from sqlalchemy.ext.mutable import MutableDict
 from sqlalchemy.orm import (
-    DeclarativeBase,
     Session,
-    mapped_column,
-    relationship,
     selectinload,
 )
 from sqlalchemy.orm.exc import StaleDataError
 
 from tests.support.actors import Task
-from tests.support.banks import new_engine
+from tests.support.players import Item, Player, spend
 from userlock import UserLock
-from userlock.integrations.sqlalchemy import Database
-
-
-class Base(DeclarativeBase):
-    pass
-
-
-class Player(Base):
-    __tablename__ = "players"
-    id = mapped_column(Integer, primary_key=True)
-    gold = mapped_column(Integer, default=100)
-    name = mapped_column(String, default="Ann")
-    notes = mapped_column(MutableDict.as_mutable(JSON), default=dict)
-    items = relationship("Item", lazy="raise")
-
-
-class Item(Base):
-    __tablename__ = "items"
-    id = mapped_column(Integer, primary_key=True)
-    player_id = mapped_column(ForeignKey("players.id"))
-    price = mapped_column(Integer, default=1)
-    version = mapped_column(Integer, nullable=False)
-    __mapper_args__ = {"version_id_col": version}  # noqa: RUF012
-
-
-@pytest.fixture
-def engine(tmp_path):
-    engine = new_engine(f"sqlite:///{tmp_path}/game.db")
-    with engine.connect() as connection:
-        connection.execute(text("PRAGMA journal_mode = WAL"))
-    Base.metadata.create_all(engine)
-    Database(engine).create_tables()
-    with Session(engine) as session, session.begin():
-        session.add_all([Player(id=1, items=[Item(id=1)]), Player(id=2)])
-    yield engine
-    engine.dispose()
-
-
-@pytest.fixture(params=["the lock alone", "checked"])
-def locks(request, engine):
-    database = Database(engine) if request.param == "checked" else None
-    with UserLock("memory://", region="KR", database=database) as locks:
-        yield locks
-
-
-@pytest.fixture
-def session(engine):
-    with Session(engine) as session:
-        yield session
-
-
-@pytest.fixture
-def sql(engine):
-    """Another request's statement."""
-
-    def run(statement):
-        with engine.begin() as connection:
-            result = connection.execute(text(statement))
-            return result.all() if result.returns_rows else None
-
-    return lambda statement: Task(run, statement).result()
-
-
-@pytest.fixture
-def sent(engine):
-    statements = []
-    event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
-    return statements
-
-
-def spend(sql):
-    sql("UPDATE players SET gold = gold - 30")
 
 
 def test_a_loaded_object_is_read_again_and_its_unsaved_changes_stay(locks, session, sql, sent):
@@ -236,3 +160,30 @@ def test_a_session_that_does_not_expire_on_commit(locks, engine, sql):
         spend(sql)
         with locks.hold(3):
             assert player.gold == 70
+
+
+def test_a_row_that_the_last_holder_has_deleted_is_not_found(locks, session, sql):
+    coupon = session.get(Item, 1)
+    sql("DELETE FROM items")
+    with locks.hold(1):
+        assert (session.get(Item, 1), coupon.price) == (None, 1)
+
+
+def test_an_assignment_that_changes_nothing_keeps_no_old_value(locks, session, sql):
+    player = session.get(Player, 1)
+    player.gold = max(player.gold, 0)
+    spend(sql)
+    with locks.hold(1):
+        assert player.gold == 70
+
+
+def test_a_guard_only_borrows_another_threads_session(locks, session, sql):
+    player = session.get(Player, 1)
+    whisper = locks.guard(lambda target, is_read: is_read and target.name, user=lambda *_: 2)
+    Task(whisper, player, True).result()
+    spend(sql)
+    with locks.hold(1):
+        player.gold -= 30
+        Task(whisper, player, False).result()
+    assert [bool(locks.inspect(user).holders) for user in (1, 2)] == [True, False]
+    assert player.gold == 40
