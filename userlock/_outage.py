@@ -15,7 +15,7 @@ class Decision(Enum):
     FAIL_CLOSED = "fail_closed"
     """Raise `LockUnavailable`."""
     FAIL_OPEN = "fail_open"
-    """Run the block without the lock. It still waits for the user's blocks in this process."""
+    """Run the hold without the lock. It still waits for the user's holds in this process."""
     RETRY = "retry"
     """Keep trying until the wait ends, then fail closed."""
 

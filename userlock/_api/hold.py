@@ -12,7 +12,7 @@ from .._errors import LockBusy, LockClosed, LockUnavailable, LockUsageError
 from .._events import Event, EventKind
 from .._leases import freshness, keeping
 from .._leases.lease import Lease, release, release_later
-from .._leases.ownership import Holdings, holdings_of, mode_of_outer_hold, owned, requests_of_caller
+from .._leases.ownership import Holdings, holdings_of, mode_of_outer_hold, owned
 from .._leases.units import UnitOfWork
 from .._mode import Mode, ask, raise_if_enforcing
 from .._options import MAX_COUNT, Options
@@ -116,9 +116,10 @@ class Hold(Generic[T]):
         if keys:
             if not may_block():
                 raise Reentered
-            self._take_in_order(
-                {key: spellings[key] for key in keys}, manager, holdings, greatest_before
-            )
+            for each in mine:
+                if each.request is not None:
+                    each.request.has_hold = True
+            self._take_in_order(keys, spellings, manager, holdings, greatest_before)
 
         # 3. current() gives the newest lease. Reversed, that is the one of the user named first.
         for lease in reversed(self.leases_in_order()) if len(leases) > 1 else ():
@@ -129,18 +130,18 @@ class Hold(Generic[T]):
 
     def _take_in_order(
         self,
+        keys: list[str],
         spellings: dict[str, list[str]],
         manager: LockManager,
         holdings: Holdings,
         greatest_before: str,
     ) -> None:
         mode, wait = self._mode or self._choose_mode(manager), Wait(self._options)
-        for request in requests_of_caller():
-            request.has_hold = True
         if self.arguments and mode is not Mode.OFF:
             self._borrowed = freshness.borrow_units_in(self.arguments)
         taken: list[Acquisition] = []
-        for key, given in spellings.items():
+        for key in keys:
+            given = spellings[key]
             kept = keeping.kept_for_caller((manager.address, key).__eq__)
             outer = keeping.lease_to_take_again(kept, self._options, mode) if kept else None
             if outer is not None and self._join(outer, given, holdings):
@@ -173,9 +174,7 @@ class Hold(Generic[T]):
         """A lease on a new acquisition, which has yet to be taken."""
         user, options = self._users[spellings[0]], self._options
         acquisition = manager.new_acquisition(key, user, options, mode)
-        given = [each for each in spellings if each != key]
-        others = {each for one in given for each in keys_to_take(one, self._users[one])[1:]}
-        for each in sorted(others):
+        for each in self._other_keys(spellings) if spellings != [key] else ():
             unlimited = options._replace(max_waiters=MAX_COUNT)  # the plain key has the queue
             other = manager.new_acquisition(each, user, unlimited, mode, main=acquisition)
             other.main, other.leases = acquisition, {acquisition}
@@ -185,6 +184,12 @@ class Hold(Generic[T]):
         # This comes before the wait, as a hook or listener may take another lock.
         holdings.add(lease)
         return lease
+
+    def _other_keys(self, spellings: list[str]) -> list[str]:
+        """Those that these spellings take besides the plain one."""
+        return sorted(
+            {key for each in spellings for key in keys_to_take(each, self._users[each])[1:]}
+        )
 
     def _lease_on(
         self, acquisition: Acquisition, key: str, manager: LockManager, holdings: Holdings
@@ -213,7 +218,7 @@ class Hold(Generic[T]):
         if not held.covers(wanted := self._options.scope):
             message = (
                 f"the caller holds {held} of {key!r} and asks for {wanted}, which could deadlock; "
-                "ask for all of it in the outer block"
+                "ask for all of it in the outer hold"
             )
             raise_if_enforcing(acquisition.mode, acquisition.error(LockUsageError, message))
         outer._check_may_go_on()

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import lru_cache, partial
 from math import inf
 from operator import itemgetter
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -59,7 +59,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class UserLock:
-    """Runs each user's blocks one at a time, across every process that shares `redis`.
+    """Runs each user's holds one at a time, across every process that shares `redis`.
 
     Build one for the process and share it. Building it opens no connection and starts no thread,
     and a wrong setting raises `LockUsageError`. A time is a number of seconds or a `timedelta`.
@@ -115,6 +115,7 @@ class UserLock:
             "on_unavailable": on_unavailable,
         }
         self._defaults = Options(**check_options(given))
+        self._labelled = lru_cache(maxsize=1024)(partial(_labelled, self._defaults))
         if self._defaults.wait >= self._defaults.max_hold:
             raise LockUsageError(
                 f"wait ({self._defaults.wait:g} s) must be below max_hold "
@@ -167,16 +168,16 @@ class UserLock:
         """Lock one user for a `with` block, and give the block its `Lease`.
 
         `user` is a `User`, a `(region, id)` pair, or a bare id if the lock has a `region`. None is
-        anonymous, and takes no lock. A block inside another of the same user enters at once.
+        anonymous, and takes no lock. A hold inside another of the same user enters at once.
 
         The options `wait`, `lease`, `max_hold`, `max_waiters` and `on_unavailable` replace the
-        lock's settings for this block. `resources` locks only the named parts of the user,
-        `shared=True` lets other shared blocks run beside this one, and `label` names it in errors
+        lock's settings for this hold. `resources` locks only the named parts of the user,
+        `shared=True` lets other shared holds run beside this one, and `label` names it in errors
         and events.
 
         Entering raises a `LockBusy` if the user stays busy, and `LockUnavailable` if Redis is down.
         The block has not run then. A wrong argument raises `LockUsageError`, and so does a nested
-        block that asks for more of its user than the outer one holds.
+        hold that asks for more of its user than the outer one holds.
         """
         settings = self._options_for_caller(options)
         if user is None:
@@ -423,5 +424,9 @@ class UserLock:
             self._managers.get().reporter.emit(event)
 
     def _options_for_caller(self, given: HoldOptions) -> Options:
-        label = label_from(sys._getframe(2).f_code.co_qualname)
-        return self._defaults._replace(**{"label": label, **check_options(given)})
+        options = self._labelled(sys._getframe(2).f_code.co_qualname)
+        return options._replace(**check_options(given)) if given else options
+
+
+def _labelled(options: Options, qualified_name: str) -> Options:
+    return options._replace(label=label_from(qualified_name))

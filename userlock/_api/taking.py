@@ -50,7 +50,8 @@ def start_handlers_time(manager: LockManager, taken: list[Acquisition]) -> None:
         for acquisition in [each for each in taken if each.main is None]:
             manager.reporter.report_start(acquisition)
         starts_at += min(now() - paused_at, LISTENERS_PATIENCE)
-    manager.restart_max_hold(taken, starts_at)
+    if manager.reporter.listeners or taken[1:]:  # else it began at that time already
+        manager.restart_max_hold(taken, starts_at)
 
 
 def _is_in_order(key: str, namespace: str) -> bool:

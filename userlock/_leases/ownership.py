@@ -99,7 +99,7 @@ def mode_of_outer_hold(manager: LockManager) -> Mode | None:
     """
     owner_id = id(caller())
     for holdings in reversed(_holdings.get()):
-        while holdings.owner_id == owner_id:
+        while holdings.leases and holdings.owner_id == owner_id:
             with suppress(RuntimeError):  # another thread has just released one, so look again
                 for lease in reversed(holdings.leases):
                     found = lease._acquisition

@@ -68,6 +68,8 @@ class Breaker:
     def record(self, calls: Sequence[Call]) -> None:
         """Note how the counted calls among these finished calls went."""
         for call in calls:
+            if not (self.failures or isinstance(call.reply, RedisError)):
+                continue  # all is well, as it was
             if not isinstance(call, CountedCall):
                 continue
             if isinstance(call.reply, RedisError) and is_from_proxy(call.reply):

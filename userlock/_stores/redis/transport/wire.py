@@ -22,11 +22,13 @@ class Script(NamedTuple):
 
 
 def pack(*words: bytes | str | int) -> bytes:
-    packed = []
-    for word in words:
-        text = word if type(word) is bytes else str(word).encode()
-        packed.append(b"$%d\r\n%b\r\n" % (len(text), text))
-    return b"".join(packed)
+    return b"".join(map(_packed, words))
+
+
+@lru_cache(maxsize=1024)  # most words recur, and a release has those of its acquire
+def _packed(word: bytes | str | int) -> bytes:
+    text = word if isinstance(word, bytes) else str(word).encode()
+    return b"$%d\r\n%b\r\n" % (len(text), text)
 
 
 def command(*words: bytes | str | int) -> bytes:
