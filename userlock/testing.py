@@ -84,7 +84,7 @@ def outage(locks: UserLock) -> Iterator[None]:
 
 
 def lose(locks: UserLock, user: UserLike) -> None:
-    """Take the lock away from whoever holds `user`, as a restart of Redis would.
+    """Take the lock away from whoever holds `user`, as an eviction in Redis would.
 
     Leases in this process read `lost` at once. It raises `LockUsageError` if nobody holds the user.
     """

@@ -9,7 +9,7 @@ import userlock
 from tests.support.manual import NEED_FRAMEWORKS, REDIS, ROOT, TESTING, examples_in
 from userlock import UserLock, adapter, pipeline, testing
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
