@@ -51,9 +51,10 @@ def kept_for_caller(is_wanted: Callable[[tuple[str, str]], bool]) -> list[Acquis
     """
     if not (units := units_of_caller()):
         return []
-    mine = {kept for unit in units if unit._is_of_this_request() for kept in [*unit._kept]}
-    found = {each._acquisition for each in mine}
-    return [each for each in found if each and is_wanted(each.name) and each.leases.copy() <= mine]
+    mine = [unit._kept.copy() for unit in units if unit._kept and unit._is_of_this_request()]
+    found = [kept._acquisition for leases in mine for kept in leases]
+    wanted = {each for each in found if each and is_wanted(each.name)}
+    return [each for each in wanted if not each.leases.copy().difference(*mine)]
 
 
 def lease_to_take_again(kept: list[Acquisition], options: Options, mode: Mode) -> Lease | None:

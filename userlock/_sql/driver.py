@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from .dialects import MYSQL, POSTGRESQL, SQLITE, Dialect, code_of, is_database_error
@@ -97,29 +97,33 @@ class Driver:
         Inside the handler's transaction, the read would fix its snapshot before it has taken its
         row locks, and on SQLite would make its first write fail if anyone else has written.
         """
-        connection, query = self.connection, self.query_often if is_often else self.query
+        return self.apart(partial(self.query_often if is_often else self.query, statement, values))
+
+    def apart(self, send: Callable[[], T]) -> T:
+        """Commit what `send` sends on an idle connection. Each statement may commit by itself."""
+        connection = self.connection
         if self.is_autocommit():
-            return query(statement, values)
+            return send()
         if self.is_in_pipeline():  # in which autocommit can't be turned on
-            was_idle, rows = connection.info.transaction_status == _IDLE, query(statement, values)
+            was_idle, result = connection.info.transaction_status == _IDLE, send()
             if was_idle:  # or psycopg would take the handler's transaction() for a savepoint
                 self._talk(connection.commit)
-            return rows
+            return result
         is_unknown = self.dialect is MYSQL and self.is_in_transaction() is None
         if is_unknown and not self.is_followed and not self.is_idle_on_mysql():
-            return query(statement, values)  # a commit would take somebody's work along
+            return send()  # a commit would take somebody's work along
         try:
-            if self._reads_in_autocommit():
+            if self._can_skip_begin():
                 connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
-            rows = query(statement, values)
-            self._end_read()
-        except BaseException:  # not `finally`: the interruption may have hit _end_read itself
+            result = send()
+            self._end_apart()
+        except BaseException:  # not `finally`: the interruption may have hit _end_apart itself
             try:
-                self._end_read()
+                self._end_apart()
             except Exception:
                 self.close()
             raise
-        return rows
+        return result
 
     def begin(self) -> None:
         """Open a transaction, unless the next write would."""
@@ -200,15 +204,15 @@ class Driver:
             return False
         return True
 
-    def _reads_in_autocommit(self) -> bool:
+    def _can_skip_begin(self) -> bool:
         # pg8000 sends a statement in parts, which PgBouncer keeps together only in a transaction.
         return self._name in ("psycopg", "psycopg2")
 
-    def _end_read(self) -> None:
+    def _end_apart(self) -> None:
         # Inside a `with` block, psycopg2 begins a transaction even in autocommit.
-        if not self._reads_in_autocommit() or self.is_in_transaction():
+        if not self._can_skip_begin() or self.is_in_transaction():
             self._talk(self.connection.commit)
-        if self._reads_in_autocommit():
+        if self._can_skip_begin():
             self.connection.autocommit = False
 
     def _cursor(self) -> Any:

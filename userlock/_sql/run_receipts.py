@@ -151,7 +151,7 @@ class RunReceipts:
             log.warning("a key's receipt could not be brought up to date: %r", error)
 
     def _commit(self, hold: Versions, change: Callable[[Driver], bool | None]) -> bool:
-        """Make a change in a transaction of its own. It is undone if it returns False."""
+        """Commit a change apart from the caller's work. False if the change returns that."""
         try:
             return self._commit_on(self._database._lend_idle(hold.location), change)
         except Exception as error:
@@ -163,16 +163,9 @@ class RunReceipts:
     def _commit_on(self, lending: _Lending, change: Callable[[Driver], bool | None]) -> bool:
         with _own_sql(self._database, lending) as (transaction, raw):
             driver = transaction._driver(raw)
-            # A transaction that stays open is a test's, which must not be committed.
-            if not restart(transaction, raw) or driver.is_autocommit():
+            if not restart(transaction, raw):  # it is a test's, which must not be committed
                 return change(driver) is not False
-            try:
-                is_done = change(driver) is not False
-                (driver.commit if is_done else driver.roll_back)()
-            except BaseException:
-                driver.roll_back()
-                raise
-            return is_done
+            return driver.apart(partial(change, driver)) is not False
 
 
 def look_up(database: BaseDatabase, location: Any, ids: Sequence[str]) -> dict[str, Row]:

@@ -14,6 +14,7 @@ _CLUSTER_ERRORS: dict[str, type[RedisError]] = {
     "CLUSTERDOWN": exceptions.ClusterDownError,
     "MASTERDOWN": exceptions.MasterDownError,
 }
+_parser: Any = DefaultParser
 
 
 class Script(NamedTuple):
@@ -45,7 +46,7 @@ def opening(script: Script, words: int, *, with_source: bool = False) -> bytes:
 def error_from(line: str) -> RedisError:
     code, _, text = line.partition(" ")
     kind = _CLUSTER_ERRORS.get(code)
-    error: RedisError = kind(text) if kind else DefaultParser.parse_error(line)
+    error: RedisError = kind(text) if kind else _parser.parse_error(line)
     return error
 
 
