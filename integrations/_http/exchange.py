@@ -102,8 +102,9 @@ class Exchange(ABC, Generic[R]):
 
     def route(self, settings: Settings, rule: Rule) -> None:
         self._route = (settings, rule)
-        has_key = settings.once is not None and "HTTP_IDEMPOTENCY_KEY" in self.environ
-        if rule.kind != "read-only" and (has_key or rule.reads_arguments):
+        if rule.kind != "read-only" and (
+            settings.may_have_key(self.environ) or rule.reads_arguments
+        ):
             self.follow_body()
 
     def run(self, step: Callable[[], T]) -> T | R:

@@ -14,7 +14,11 @@ class Settings:
             raise LockUsageError(f"guest_cookie must be the name of a cookie, not {guest_cookie!r}")
         self.locks = locks
         self.once = check_once(locks, once)
+        self._is_header_only = once is True  # a `Once` may have a key of its own
         self._guest_cookie = guest_cookie
+
+    def may_have_key(self, environ: WSGIEnvironment) -> bool:
+        return "HTTP_IDEMPOTENCY_KEY" in environ if self._is_header_only else self.once is not None
 
     def guest_of(self, environ: WSGIEnvironment) -> User | None:
         """Whom a request without a user is locked as, if it has the cookie."""

@@ -26,7 +26,6 @@ from rest_framework.response import Response
 from userlock import Once, locking
 
 pytestmark = pytest.mark.only("django")
-on_postgresql = pytest.mark.only("postgresql", "postgresql-rr")
 on_sqlite = pytest.mark.only("sqlite")
 both_set_ups = pytest.mark.parametrize("database", [None, "default"], ids=["alone", "database"])
 
@@ -94,7 +93,7 @@ def locked_by_ninja():
     return path("", api.urls), lambda request: request.auth.id
 
 
-@on_postgresql
+@pytest.mark.only("postgresql-rr")  # where an old snapshot would do harm too
 @both_set_ups
 @pytest.mark.parametrize(
     "site", [locked_by_the_middleware, locked_by_a_guard, locked_by_lock_request, locked_by_ninja]

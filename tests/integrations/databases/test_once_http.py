@@ -6,6 +6,7 @@ import io
 import tracemalloc
 import zlib
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import flask
@@ -352,6 +353,22 @@ def test_the_digests_are_those_of_the_release_before(set_up, framework, server_k
     ]
     starts = ["79a0f756420f696e", "e415dff530e7d83e", "6ef17a83900af222"]
     assert [each.hex()[:16] for each in digests] == starts
+
+
+def test_the_adapters_own_key_needs_no_header(open_bank, server_kind):
+    once = Once(lambda *_: "k")
+    with ExitStack() as stack:
+        if server_kind == "django":
+            from django.http import HttpResponse
+
+            open_bank(user=doors.user_of_request, once=once)
+            app = stack.enter_context(doors.django_app(lambda request: HttpResponse()))
+        elif server_kind == "flask":
+            app = doors.flask_app(open_bank().locks, lambda: "ok", once)
+        else:
+            app = doors.wsgi_app(open_bank().locks, werkzeug.Response(), once)
+        post = partial(werkzeug.Client(app).post, headers={"User": "1024"}, buffered=True)
+        assert [post(data=body).status_code for body in "aab"] == [200, 200, 422]
 
 
 def test_once_needs_a_database(set_up, framework, server_kind):

@@ -6,6 +6,7 @@ and so have loaded the wallet, before the first gets the lock.
 
 import json
 import re
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -69,15 +70,21 @@ def posting(path, login):
     return buy
 
 
+@pytest.fixture(scope="module")
+def new_database(tmp_path_factory):
+    """The folder that `flask --app shop init-db` makes."""
+    save(folder := tmp_path_factory.mktemp("shop"), "memory://", True, "docs/flask.md")
+    subprocess.run([sys.executable, "-m", "flask", "--app=shop", "init-db"], cwd=folder, check=True)
+    return folder / "instance"
+
+
 @pytest.fixture
-def flask_shop(tmp_path, server, gunicorn, locks, has_database, monkeypatch):
+def flask_shop(tmp_path, server, gunicorn, locks, has_database, monkeypatch, new_database):
     """Serves a recipe that starts from shop.py. It gives the ports, and the check."""
     monkeypatch.setenv("SECRET_KEY", "for tests, and long enough to sign a token")
     pages = ["docs/flask.md", "docs/graphql.md", "docs/websockets.md"]
     save(tmp_path, server.url, has_database, *pages)
-    subprocess.run(
-        [sys.executable, "-m", "flask", "--app=shop", "init-db"], cwd=tmp_path, check=True
-    )
+    shutil.copytree(new_database, tmp_path / "instance")
 
     def query(statement):
         return sql(tmp_path / "instance" / "shop.db", statement)
