@@ -1,6 +1,7 @@
 """The messages of a gRPC call that has a key, which a repeat of the call must match."""
 
 import hashlib
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
@@ -9,6 +10,7 @@ from typing import Any
 from userlock import LockUsageError
 
 _MOST_IN_MEMORY = 1 << 20
+_TIME_TO_LEARN_OF_A_CUT = 0.02
 
 
 def bytes_of(message: Any) -> bytes:
@@ -61,9 +63,11 @@ class Upload:
         try:
             message = next(self._messages)
         except StopIteration:
-            # grpcio may end a stream that was cut as if it were whole. It has usually learnt of
-            # the cut by the next read, which then raises, so that the method commits nothing.
-            next(self._messages, None)
+            # grpcio may end a stream that was cut as if it were whole, and learn of the cut a
+            # moment later. Another read then raises, so that the method does not commit the part.
+            if not self._has_ended:
+                time.sleep(_TIME_TO_LEARN_OF_A_CUT)
+                next(self._messages, None)
             self._has_ended = True
             raise
         if self._is_compared:

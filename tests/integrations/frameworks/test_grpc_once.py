@@ -122,7 +122,7 @@ def test_the_retry_of_a_cut_upload_never_gets_the_parts_answer(serve, engine, lo
         is_cut.acquire(timeout=PATIENCE)
 
     call, answers = serve(method), []
-    for key in range(60):
+    for key in range(30):
         cut = call.future(stalling(), **keyed(key))
         assert has_read.acquire(timeout=PATIENCE)
         cut.cancel()

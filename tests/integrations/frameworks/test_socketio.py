@@ -38,7 +38,7 @@ class Site:
     def lock(self, locks, user=lambda sid: USER, **options):
         SocketIOUserLock(locks, user=user, **options).init_app(self.server)
 
-    def connect(self, *namespaces):
+    def connect(self, *namespaces, transport="polling"):
         if self._port is None:
             web = make_server("127.0.0.1", 0, self.app, threaded=True)
             threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()
@@ -47,7 +47,7 @@ class Site:
             self._port = web.port
         client = socketio.Client(reconnection=False, handle_sigint=False)
         self._stack.callback(client.disconnect)
-        options = {"transports": ["polling"], "wait_timeout": PATIENCE}
+        options = {"transports": [transport], "wait_timeout": PATIENCE}
         client.connect(f"http://127.0.0.1:{self._port}", namespaces=["/", *namespaces], **options)
         return client
 
@@ -158,7 +158,7 @@ def test_a_disconnect_waits_for_a_busy_user(site, locks):
     saved = []
     site.lock(locks)
     site.on("disconnect")(lambda *_: saved.append(locks.require(USER).locked))
-    client = site.connect()
+    client = site.connect(transport="websocket")  # a polling client may leave without a word
     with Holder(locks):
         threading.Thread(target=client.disconnect, daemon=True).start()
         until_queued(locks)
