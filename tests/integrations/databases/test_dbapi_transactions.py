@@ -4,9 +4,10 @@ from contextlib import closing, nullcontext, suppress
 
 import pytest
 
-from tests.support import is_free, until
+from tests.support import is_free, throughout
 from tests.support.actors import Task
 from userlock import LockLost, Once
+from userlock._sql.driver import Driver
 
 DEBIT = "UPDATE wallets SET gold = gold - 50 WHERE id = 1024"
 
@@ -142,15 +143,18 @@ def test_the_answer_is_stored_although_the_callers_connection_has_died(bank, db,
 
 
 @pytest.mark.only("psycopg")
-def test_a_thread_that_takes_the_connection_from_a_pool_waits_for_our_read(bank, db, connection):
+def test_a_thread_that_takes_the_connection_from_a_pool_waits_for_our_read(
+    bank, db, connection, monkeypatch
+):
     def roll_back_a_debit():
         run(connection, DEBIT)
         connection.rollback()
 
-    with db.admin.begin() as blocker:
-        blocker.exec_driver_sql("LOCK userlock_receipts")
-        look_up = Task(lambda: (run(connection, "COMMIT"), bank.locks.receipt(1, "a")))
-        until(lambda: db.sql("SELECT count(*) FROM pg_locks WHERE NOT granted") == [(1,)])
-        other = Task(roll_back_a_debit)
-    look_up.result(), other.result()
-    assert db.gold() == 0
+    def query_beside_another_thread(*call):
+        others.append(Task(roll_back_a_debit))
+        throughout(0.2, lambda: not others[0].done)
+        return query(*call)
+
+    others, query = [], Driver.query
+    monkeypatch.setattr(Driver, "query", query_beside_another_thread)
+    assert (bank.locks.receipt(1024, "a"), others[0].result(), db.gold()) == (None, None, 0)
