@@ -1,6 +1,5 @@
 """The FastAPI recipe works as pasted, on uvicorn."""
 
-import pytest
 
 from tests.support import USER
 from tests.support.actors import Holder
@@ -16,8 +15,8 @@ from tests.support.recipes import (
 )
 
 
-@pytest.mark.parametrize("set_up", SET_UPS)
-def test_twenty_purchases(set_up, python, run_python, server, locks, tmp_path):
+def test_twenty_purchases_with_the_lock_alone(python, run_python, server, locks, tmp_path):
+    set_up = SET_UPS[0]  # stacks/ has the other, on each database
     save("fastapi.md", tmp_path, server.url, set_up)
     run_python("wallet.py")
     ports, url = start_fastapi(python, tmp_path), f"sqlite:///{tmp_path}/game.db"

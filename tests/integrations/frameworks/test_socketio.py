@@ -45,7 +45,7 @@ class Site:
             self._stack.callback(web.server_close)
             self._stack.callback(web.shutdown)
             self._port = web.port
-        client = socketio.Client(reconnection=False, handle_sigint=False)
+        client = socketio.Client(reconnection=False, handle_sigint=False, request_timeout=PATIENCE)
         self._stack.callback(client.disconnect)
         options = {"transports": [transport], "wait_timeout": PATIENCE}
         client.connect(f"http://127.0.0.1:{self._port}", namespaces=["/", *namespaces], **options)

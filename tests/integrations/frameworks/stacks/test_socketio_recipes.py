@@ -19,7 +19,9 @@ def test_twenty_purchases(module, set_up, gunicorn, run_python, server, locks, t
     with ExitStack() as stack:
 
         def connect(port, token="demo-token"):
-            client = socketio.Client(reconnection=False, handle_sigint=False)
+            client = socketio.Client(
+                reconnection=False, handle_sigint=False, request_timeout=PATIENCE
+            )
             stack.callback(client.disconnect)
             options = {"transports": ["websocket"], "wait_timeout": PATIENCE}
             client.connect(f"http://127.0.0.1:{port}", auth={"token": token}, **options)
