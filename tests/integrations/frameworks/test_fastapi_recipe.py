@@ -1,6 +1,5 @@
 """The FastAPI recipe works as pasted, on uvicorn."""
 
-
 from tests.support import USER
 from tests.support.actors import Holder
 from tests.support.examples import FORGET_ANSWERS, sql
