@@ -23,12 +23,11 @@ from .._user import MAX_NAME_LENGTH
 from .generators import GeneratorFunction, locked_from_now, locked_when_iterated
 from .hold import Hold
 from .refusals import answer_refusal
+from .registered import refuse_if_registered
 
 Handler: TypeAlias = Callable[..., Any]
 
 _CONTEXT_MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
-# Their workers call the function inside the task, and never what is wrapped around the task.
-_JOB_QUEUES = ("celery.", "django.tasks.", "django_tasks.", "dramatiq.", "huey.", "procrastinate.")
 
 
 class _Locks(Protocol):
@@ -50,18 +49,10 @@ def guarded(
     on_refusal: Handler | None,
 ) -> Any:
     """Wrap `handler`. `own` has the guard's options, and a marker's win over them."""
-    if _is_task(inspect.unwrap(handler, stop=_is_task)):
-        raise LockUsageError(
-            "@guard stands above a job queue's decorator, where the queue's workers would skip "
-            "it; put @guard below that decorator, next to the function"
-        )
+    refuse_if_registered(handler)
     if isinstance(handler, staticmethod | classmethod):
         return type(handler)(guarded(handler.__func__, locks, user, own, on_refusal))
     return _Guard(handler, locks, user, own, on_refusal).wrap()
-
-
-def _is_task(handler: object) -> bool:
-    return any(str(kind.__module__).startswith(_JOB_QUEUES) for kind in type(handler).__mro__)
 
 
 def label_from(qualified_name: str) -> str:

@@ -1,5 +1,8 @@
 """The FastAPI recipe works as pasted, on uvicorn."""
 
+import pytest
+from fastapi import FastAPI
+
 from tests.support import USER
 from tests.support.actors import Holder
 from tests.support.examples import FORGET_ANSWERS, sql
@@ -12,6 +15,7 @@ from tests.support.recipes import (
     save,
     wallet_in,
 )
+from userlock import LockUsageError
 
 
 def test_twenty_purchases_with_the_lock_alone(python, run_python, server, locks, tmp_path):
@@ -47,3 +51,9 @@ def test_refusals_and_the_errors_of_a_key(python, run_python, own_server, connec
     own_server.stop()
     assert problem("b") == (503, "unavailable")
     assert wallet_in(f"sqlite:///{tmp_path}/game.db") == (70, 1)
+
+
+def test_a_guard_above_the_routes_decorator_is_refused(user_lock):
+    source = "@locks.guard(user='who')\n@app.post('/buy')\ndef buy(who: int): ..."
+    with pytest.raises(LockUsageError, match="below that decorator"):
+        exec(source, {"app": FastAPI(), "locks": user_lock})
