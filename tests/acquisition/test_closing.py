@@ -116,3 +116,9 @@ def test_a_close_in_the_hub_leaves_the_waiting_to_a_thread(closing):
         until_closed(closing)
         throughout(0.5, lambda: holder.lease.locked)
     until(lambda: background_threads() == 0)
+
+
+def test_the_callers_own_hold_is_still_renewed(closing):
+    with closing.hold(USER, lease=0.5) as lease:
+        closing.close(timeout=100)
+        throughout(1, lambda: lease.locked)

@@ -94,11 +94,24 @@ class LockManager:
             is_interrupted = acquisition.taker == task and acquisition.state not in RUNNING
             return acquisition not in own and not is_interrupted
 
+        self._wait_for(is_awaited, deadline)
+        running = {each for each in own if each.state in RUNNING}
+        if running and now() < deadline:  # the caller's own holds must be renewed meanwhile too
+            native.start_thread(
+                partial(_in_own_thread, partial(self._end_after, running, deadline))
+            )
+        else:
+            self._end_after((), deadline)
+
+    def _wait_for(self, is_awaited: Callable[[Acquisition], bool], deadline: float) -> None:
         def are_finished() -> bool:
             ours = [each for each, manager in self.unfinished.copy().items() if manager is self]
             return self._has_ended or True not in map(is_awaited, ours)
 
         wait_until(are_finished, deadline - now(), pace=CLOSING_PACE)
+
+    def _end_after(self, running: Collection[Acquisition], deadline: float) -> None:
+        self._wait_for(running.__contains__, deadline)
         self._has_ended = True
         self.renewers.close()
         self._close_all_but_renewers()

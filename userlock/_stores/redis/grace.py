@@ -67,7 +67,9 @@ class _Greeting:
         if not (run_id := about.get("run_id")):
             return UNGREETED
         former_replid = self._about.get("master_replid2", "").strip("0")
-        self._name = f"{run_id}/{former_replid}"
+        # A server can be promoted twice in the place of the same primary, but at another offset.
+        offset = f"/{self._about.get('second_repl_offset')}" if former_replid else ""
+        self._name = f"{run_id}/{former_replid}{offset}"
         if self._name == last.name:
             return self._remember(last)
         is_young = int(about.get("uptime_in_seconds", 0)) < YOUNG_FOR
@@ -95,6 +97,9 @@ class _Greeting:
                 self._shards[0].clear()
             self._shards[0].discard(key_slot(self._marker.encode()))
             return self._ask_next_shard()
+        if isinstance(reply, exceptions.NoPermissionError):
+            cure = f"the grace needs the key {self._marker}, so allow that, or set grace=0"
+            return Primary(error=exceptions.NoPermissionError(f"{reply}; {cure}"))
         if isinstance(reply, RedisError):
             return Primary(error=reply)
         primary = Primary(self._name)
