@@ -73,7 +73,7 @@ def test_without_sqlalchemy_one_line_replaces_the_later_scenes(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     assert_only_the_lock_balances_the_books(result.stdout, processes=1)
     (hint,) = [line for line in result.stdout.splitlines() if "Scene 2" in line]
-    assert 'pip install ".[sqlalchemy]"' in hint
+    assert "pip install 'sqlalchemy>=2'" in hint
 
 
 def test_it_fails_if_checked_commits_let_a_double_spend_through(tmp_path):

@@ -35,7 +35,7 @@ def run_demo(url: str | None) -> int:
         except ImportError as error:
             if not (error.name or "").startswith("sqlalchemy"):
                 raise
-            print('\nScene 2 (checked commits) and 3 (once) need: pip install ".[sqlalchemy]"')
+            print("\nScene 2 (checked commits) and 3 (once) need: pip install 'sqlalchemy>=2'")
         else:
             balanced.append(demo_paused_holder.run(url, prefix, folder))
             balanced.append(demo_lost_reply.run(url, prefix, folder))

@@ -102,7 +102,7 @@ def test_the_watch_costs_the_same_for_many_holds_and_nothing_for_none(own_server
 
 
 def test_the_documented_rights_are_enough(start_server, connect, kinds):
-    server = start_server("--user", "shop", "on", ">x", *RIGHTS.split())
+    server = start_server("--user", "shop", "on", ">x", "resetchannels", *RIGHTS.split())
     url = server.url.replace("//", "//shop:x@")
     with connect(url, grace=ENDLESS, on_event=lambda e: kinds.append(e.kind)).hold(USER):
         server.restart()
