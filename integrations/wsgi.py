@@ -85,6 +85,7 @@ class _Exchange(Exchange["_Response"]):
 
     def follow_body(self) -> None:
         self.environ["wsgi.input"] = self._body = Body(self.environ["wsgi.input"], self.environ)
+        self.environ.pop("webob.is_body_seekable", None)  # which told of the stream before this one
 
     def digest(self) -> bytes:
         return self._body.digest()

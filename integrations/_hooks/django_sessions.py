@@ -24,7 +24,12 @@ class _Session(ServerSession):
 
     def load(self) -> Mapping[str, Any] | None:
         session = self._session()
-        return session.load() if session is not None and session.session_key else None
+        if session is None or not (key := session.session_key):
+            return None
+        fresh: Mapping[str, Any] = session.load()
+        # The last holder may have given it a new key, whose cookie this request must not delete.
+        is_gone, session._session_key = session.session_key is None, key
+        return None if is_gone else fresh
 
     def save(self, must_create: bool = False) -> None:
         session = self._session()
@@ -43,6 +48,11 @@ def _get_session(session: Any) -> Any:
     return data
 
 
+def _state_of(session: Any) -> dict[str, Any]:
+    """A copy or a pickle of it is not followed."""
+    return {name: value for name, value in vars(session).items() if name != "save"}
+
+
 def _on_request_started(**_: object) -> None:
     _on_request_finished()  # in case the server has not closed the last response
     _sessions.set([LockState()])
@@ -55,5 +65,6 @@ def _on_request_finished(**_: object) -> None:
 
 
 SessionBase._session = property(_get_session)  # type: ignore[attr-defined]
+SessionBase.__getstate__ = _state_of  # type: ignore[method-assign, assignment]
 request_started.connect(_on_request_started)
 request_finished.connect(_on_request_finished)

@@ -25,6 +25,7 @@ class _Session(ServerSession):
         self._session = weakref.ref(session)
         self._first_id = session.sid
         self._open_again = open_again
+        self.context_id = _context_id()
 
     def data(self) -> dict[str, Any] | None:
         session: dict[str, Any] | None = self._session()
@@ -60,8 +61,15 @@ def _save_session(self: Any, app: Any, session: Any, response: Any) -> None:
 
 
 def _on_teardown(*_: object, **__: object) -> None:
-    if (followed := getattr(flask.request, _ATTRIBUTE, None)) is not None:
+    followed = getattr(flask.request, _ATTRIBUTE, None)
+    # A copy of the context, as for another thread, is torn down while the request goes on.
+    if followed is not None and followed.context_id in (None, _context_id()):
         followed.finish()
+
+
+def _context_id() -> int | None:
+    context: Any = flask.globals.request_ctx
+    return id(context._get_current_object()) if flask.has_request_context() else None
 
 
 _interface.open_session, _interface.save_session = _open_session, _save_session

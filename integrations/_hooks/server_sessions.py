@@ -10,7 +10,7 @@ from typing import Any
 
 from userlock.adapter import UnitOfWork
 
-from .snapshots import is_unchanged, snapshot_of
+from .snapshots import is_unchanged, merged, snapshot_of
 
 
 class LockState(UnitOfWork):
@@ -65,14 +65,16 @@ class ServerSession(LockState, ABC):
         super().refresh()
         if self.is_over or (data := self.data()) is None or (fresh := self.load()) is None:
             return
-        changed = {key: data[key] for key in self._changed(data)}
-        deleted = self._stored.keys() - data.keys()
-        self._stored = _snapshot(fresh)
+        values, snapshots = {key: data[key] for key in self._changed(data)}, _snapshot(fresh)
+        for key, each in fresh.items():
+            if key in data and key in self._stored:
+                values[key], snapshots[key] = merged(data[key], self._stored[key], each)
+            elif key not in self._stored:  # else the request has deleted it
+                values.setdefault(key, each)
+        self._stored = snapshots
         # The base class's methods, as a framework's own would mark the session as modified.
         dict.clear(data)
-        dict.update(
-            data, {key: each for key, each in fresh.items() if key not in deleted} | changed
-        )
+        dict.update(data, values)
 
     def prepare_to_save(self) -> bool:
         """Whether the framework may save it."""
@@ -101,4 +103,4 @@ class ServerSession(LockState, ABC):
 
 
 def _snapshot(data: Mapping[str, Any]) -> dict[str, object]:
-    return {key: snapshot_of(each) for key, each in data.items()}
+    return {key: snapshot_of(each, is_loaded=True) for key, each in data.items()}

@@ -17,6 +17,7 @@ from wsgiref.types import WSGIEnvironment
 from userlock import AnswerLost, KeyReused, LockUsageError, UserLike, UserLock
 from userlock.adapter import BadKey, Rule, Run, Transport, Turn
 
+from .._hooks.snapshots import is_unchanged, snapshot_of
 from .answers import MAX_BODY, Answer, Codec, answer_for
 from .keys import idempotency_key
 from .problems import Refusal
@@ -37,12 +38,13 @@ class Exchange(ABC, Generic[R]):
         self.turn = Turn(is_new_request=True, on_user=self._on_user)
         self.args: Sequence[object] = ()  # of the view, for `also=` and `once=`
         self.kwargs: Mapping[str, object] = {}
-        self.runs: list[Run] = []  # a guest who logs in has two
+        self.runs: list[Run] = []  # at most one
         self.is_exempt = False  # it runs no view, as after a 404 or a refusal, and needs no lock
         self.is_in_view = False  # `lock` has let it go on, and the view has not ended
         self.is_watched = False  # it has credentials but no user, so its writes are suspect
         self._route: tuple[Settings, Rule] | None = None
         self._has_user = False  # and not merely a guest
+        self._has_called_lock = self._is_early = False  # the latter if `lock_request` came first
         self._can_stop = False
         self._recover: Callable[..., Any] | None = None
         self._instead: Callable[[], R] | None = None  # gives the response of a stopped request
@@ -97,8 +99,9 @@ class Exchange(ABC, Generic[R]):
     def has_credentials(self) -> bool:
         return bool(self.environ.get("HTTP_AUTHORIZATION"))
 
-    def has_changed_session(self) -> bool:
-        return False
+    def changed_session(self) -> dict[str, Any] | None:
+        """The session's data, if the request has changed it."""
+        return None
 
     def route(self, settings: Settings, rule: Rule) -> None:
         self._route = (settings, rule)
@@ -128,15 +131,21 @@ class Exchange(ABC, Generic[R]):
         """Take the lock of the user whom the application names, or of the guest."""
         settings, rule = self._routed()
         is_locked = rule.kind != "read-only"
+        self._has_called_lock = True
+        if self._is_early:
+            self._stop_if(self._look_up)
         user = self.user() if is_locked else None
         if user is not None:
             settings.locks.lock_request(user)
         elif not self.turn.leases:
             is_guest = is_locked and self.may_be_guest()
-            self._take(settings.guest_of(self.environ) if is_guest else None, is_guest=True)
-            if is_locked and not self.turn.leases and self.has_credentials():
+            guest = settings.guest_of(self.environ) if is_guest else None
+            self._stop_if(partial(self._take, guest, is_guest=True))
+            if is_locked and self.has_credentials():
                 self.is_watched = True
-                self.turn.watch(settings.locks, rule, self._user_by_now, self.has_changed_session)
+                # A hook before the view may change every session, as to make it permanent.
+                is_login = partial(self._is_login, snapshot_of(self.changed_session()))
+                self.turn.watch(settings.locks, rule, self._user_by_now, is_login)
         self.is_in_view = True
         self._recover_if_due()
 
@@ -168,6 +177,9 @@ class Exchange(ABC, Generic[R]):
             )
         return self._route
 
+    def _is_login(self, session_before: object) -> bool:
+        return not is_unchanged(self.changed_session(), session_before)
+
     def _user_by_now(self) -> UserLike | None:
         try:
             return self.user()
@@ -183,21 +195,28 @@ class Exchange(ABC, Generic[R]):
         if rule.kind == "read-only":
             return
         if self._can_stop:
-            self._take(user)
+            self._stop_if(partial(self._take, user))
             self._recover_if_due()
-        else:  # the view has run, so a refusal is an error like any other
-            self.turn.take(locks, rule, lambda: user, *self.arguments())
+            return
+        # No view can be stopped here, so a refusal or a repeat is an error like any other.
+        self.turn.take(locks, rule, lambda: user, *self.arguments())
+        self._is_early = not self._has_called_lock
+        if self._has_called_lock and (run := self._start_run(is_guest=False)) is not None:
+            if run.is_replay or run.recover is not None:
+                raise AnswerLost("a request with this key has run already")
+            self.runs.append(run)
+            run.keep_nothing("its user became known only after the view had returned")
 
-    def _take(self, user: UserLike | None, *, is_guest: bool = False) -> None:
+    def _stop_if(self, step: Callable[[], Callable[[], R] | None]) -> None:
+        """`step` returns what gives the response, if the view must not go on."""
         try:
-            instead = self._take_and_look_up(user, is_guest)
+            instead = step()
         except Exception as error:  # a view that caught this would go on without its lock
             instead = partial(self.on_error, error)
         if instead is not None:
             self._stop(instead)
 
-    def _take_and_look_up(self, user: UserLike | None, is_guest: bool) -> Callable[[], R] | None:
-        """Returns what gives the response, if the view must not go on."""
+    def _take(self, user: UserLike | None, *, is_guest: bool = False) -> Callable[[], R] | None:
         (settings, rule), turn, was_locked = self._routed(), self.turn, bool(self.turn.leases)
         args, kwargs = ((), {}) if user is None else self.arguments()
         refusal: Refusal | None = turn.take(
@@ -207,11 +226,11 @@ class Exchange(ABC, Generic[R]):
             return partial(self._refuse, refusal)
         if turn.leases and not was_locked:
             self.on_locked()
-        if self._has_user:  # the key is the first user's
-            return None
-        self._has_user = not is_guest
+        return self._look_up(is_guest=is_guest)
+
+    def _look_up(self, *, is_guest: bool = False) -> Callable[[], R] | None:
         try:
-            run = turn.start_run(self._transport(settings))
+            run = self._start_run(is_guest=is_guest)
         except (BadKey, AnswerLost, KeyReused) as error:
             return partial(self.respond, answer_for(error))
         if run is not None and run.is_replay:
@@ -222,12 +241,19 @@ class Exchange(ABC, Generic[R]):
             self.on_key()
         return None
 
-    def _transport(self, settings: Settings) -> Transport:
-        get = self.environ.get
+    def _start_run(self, *, is_guest: bool) -> Run | None:
+        if self._has_user:  # the key is the first user's
+            return None
+        self._has_user, get = not is_guest, self.environ.get
+        while self.runs:  # a guest's, whose cookie must not be enough to get this user's answer
+            self.runs.pop().end()
         is_safe = get("REQUEST_METHOD") in _SAFE_METHODS
-        target = "".join([get(each, "") for each in ("REQUEST_METHOD", "SCRIPT_NAME", "PATH_INFO")])
+        # Nobody has checked a guest's credentials, so its repeat must bring the same ones.
+        names = ["REQUEST_METHOD", "SCRIPT_NAME", "PATH_INFO", *["HTTP_AUTHORIZATION"] * is_guest]
+        target = "".join([get(each, "") for each in names])
         key = partial(idempotency_key, None if is_safe else get("HTTP_IDEMPOTENCY_KEY"))
-        return Transport(settings.once, target, key, self.digest, Codec(self.environ), is_safe)
+        once, codec = self._routed()[0].once, Codec(self.environ)
+        return self.turn.start_run(Transport(once, target, key, self.digest, codec, is_safe))
 
     def _refuse(self, refusal: Refusal) -> R:
         self.is_exempt = True  # an error page that shows who is logged in must not wait again

@@ -103,8 +103,9 @@ class DjangoExchange(Exchange[HttpResponseBase]):
         """ninja also accepts a key in a header of any name, in the query or in a cookie."""
         return super().has_credentials() or "auth" in vars(self.request)
 
-    def has_changed_session(self) -> bool:
-        return bool(getattr(getattr(self.request, "session", None), "modified", False))
+    def changed_session(self) -> dict[str, Any] | None:
+        session: Any = getattr(self.request, "session", None)
+        return dict(session.items()) if getattr(session, "modified", False) else None
 
     def on_locked(self) -> None:
         self.clean_up.enter_context(no_commit_once_lost(self.turn))

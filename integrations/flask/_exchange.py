@@ -81,8 +81,8 @@ class FlaskExchange(Exchange[ResponseReturnValue]):
     def user(self) -> UserLike | None:
         return self._options.user()
 
-    def has_changed_session(self) -> bool:
-        return bool(getattr(self._session, "modified", False))
+    def changed_session(self) -> dict[str, Any] | None:
+        return {**self._session} if getattr(self._session, "modified", False) else None
 
     def on_locked(self) -> None:
         if self._options.on_locked is not None:
@@ -104,7 +104,9 @@ class FlaskExchange(Exchange[ResponseReturnValue]):
 
     def digest(self) -> bytes:
         request = flask.request
-        if "form" in vars(request) and (request.form or request.files):
+        is_parsed = "form" in vars(request) and (request.form or request.files)
+        is_closed = is_parsed and True in [each.stream.closed for each in request.files.values()]
+        if is_parsed and not (is_closed and self._body is not None):
             files = [(n, f.filename or "", f.stream) for n, f in request.files.items(multi=True)]
             return digest_of_form(self.environ, request.form.lists(), files)
         if self._body is None:
@@ -127,7 +129,7 @@ class FlaskExchange(Exchange[ResponseReturnValue]):
     def _restore(self, response: flask.Response, replay: Answer) -> None:
         """The kept answer has been through `after_request`, so undo what that has done again."""
         name = self._app.session_interface.get_cookie_name(self._app)
-        cookies = response.headers.getlist("Set-Cookie") if self.has_changed_session() else []
+        cookies = [] if self.changed_session() is None else response.headers.getlist("Set-Cookie")
         response.status = replay.status
         response.set_data(replay.body)
         response.headers.clear()

@@ -267,7 +267,7 @@ class Hold(Generic[T]):
         (release if is_busy else release_later)(leases)
         freshness.after_hold(leases, self._borrowed)
         if not [each for each in owned() if each._user]:
-            freshness.note_unlocked(is_refused=True)
+            freshness.note_unlocked(is_refused=False)  # its caller may catch this, and go on
         if isinstance(refusal, LockClosed):
             return
         kind = EventKind.BUSY if is_busy else EventKind.UNAVAILABLE

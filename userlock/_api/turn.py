@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 from .._errors import LockBusy, LockUnavailable, LockUsageError
 from .._handlers.call import Call
 from .._handlers.rule import Rule
+from .._leases import freshness
 from .._leases.lease import Lease
-from .._leases.ownership import PortableHoldings, with_holdings
+from .._leases.ownership import PortableHoldings, owned, with_holdings
 from .._leases.requests import Interruption, Request
 from .._mode import Mode
 from .._runtime.finalizers import call_in_finalizer, watch_for_drop
@@ -106,6 +107,8 @@ class Turn:
                 self._taken = (locks, hold.leases_in_order(), call)
             self._may_run = True
         except (LockBusy, LockUnavailable) as refusal:
+            if not [each for each in owned() if each.user]:
+                freshness.note_unlocked(is_refused=True)
             if on_refusal is None:
                 raise
             self.refused = True
@@ -150,7 +153,8 @@ class Turn:
 
         If it commits a write without having taken a hold, and `is_login()` is false, `user()` is
         asked again. If that names a user whose commits are checked and enforced, the commit raises
-        `LockUsageError`. Otherwise the write is reported as the event `unlocked_write`.
+        `LockUsageError`. Otherwise the write is reported as the event `unlocked_write`, unless the
+        request is a guest's and still has no user.
         """
 
         def find_user() -> User | None:
@@ -158,7 +162,8 @@ class Turn:
 
         must_refuse = partial(locks._is_enforced_in, rule._label)
         watch = UnlockedWrites(rule._label, locks._emit, find_user, is_login, must_refuse)
-        self._request.watch = watch
+        watch.is_guest = bool(self.leases)
+        self._request.watch, self._request.has_hold = watch, False  # a guest's hold does not count
 
     def interrupt(self) -> NoReturn:
         """In `on_user`, stop the view, up to the `interruptible` block around it.

@@ -73,7 +73,7 @@ class UnitOfWork:
         """The hold for which `refresh` was last called has ended."""
 
     def note_unlocked(self, *, is_refused: bool) -> None:
-        """The caller's request runs without its lock, as it was refused or else is read-only."""
+        """The caller's request has not got a lock. If `is_refused`, its handler will not run."""
 
     def before_commit(self) -> None:
         """Call this before the library begins to commit, while it can still run a query."""

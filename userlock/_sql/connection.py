@@ -12,7 +12,9 @@ from .._leases.ownership import owned, requests_of_caller
 from .._leases.requests import Request
 from .._leases.units import UnitOfWork, units_of_caller
 from .._log import log_sparingly
-from .dialects import MYSQL, SQLITE, is_commit_inside_transaction, is_database_error
+from .._user import Guest
+from .autocommit import begin_alone, commit_alone, send_alone
+from .dialects import MYSQL, is_database_error
 from .questions import ANY_FUNCTION
 from .snapshots import has_old_snapshot, restart
 from .statements import Kind, Lifetime, Statement, parse
@@ -115,7 +117,7 @@ class BaseConnection(UnitOfWork, ABC):
             statement = statement._replace(kind=Kind.SCRIPT if statement.may_write else Kind.COMMIT)
         is_alone = self._before(statement, text)
         try:
-            result = self._send_alone(statement, send, fetch) if is_alone else send()
+            result = send_alone(self, statement, send, fetch) if is_alone else send()
         except BaseException:
             self.transaction._work.may_have_ended = True  # as after a deadlock on MySQL
             raise
@@ -130,9 +132,9 @@ class BaseConnection(UnitOfWork, ABC):
             yield
             return
         try:
-            self._begin_alone()
+            begin_alone(self)
             yield
-            self._commit_alone()
+            commit_alone(self)
         except BaseException:
             self.roll_back()
             raise
@@ -245,48 +247,10 @@ class BaseConnection(UnitOfWork, ABC):
                 self._judge(request)
 
     def _judge(self, request: Request) -> None:
-        is_locked = request.has_hold or True in [each._user is not None for each in owned()]
+        users = [each for each in owned() if each._user and not isinstance(each._user, Guest)]
+        is_locked = request.has_hold or bool(users)
         if request.watch is not None and not is_locked:
             request.watch.before_commit(self.source)
-
-    def _send_alone(
-        self, statement: Statement, send: Callable[[], T], fetch: Callable[[], object]
-    ) -> T:
-        if statement.kind is not Kind.SCRIPT:
-            try:
-                self._begin_alone()
-                result = send()
-                fetch()
-                self._commit_alone()
-                return result
-            except BaseException as error:
-                self.roll_back()
-                if statement.kind is not Kind.PROCEDURE or not is_commit_inside_transaction(error):
-                    raise
-            self._before(statement, "")  # the rollback has made the transaction forget it
-        self._call(self.transaction.before_autocommit)
-        return send()
-
-    def _begin_alone(self) -> None:
-        transaction = self.transaction
-        if not self._is_in_pipeline():
-            self._call(transaction._begin)
-        # A procedure may commit. And SQLite's changes() must tell of the handler's own statement.
-        comes_first = {MYSQL: Kind.PROCEDURE, SQLITE: Kind.WRITE}.get(transaction._dialect)
-        if transaction._last.kind is comes_first:
-            self._call(transaction._check)
-
-    def _commit_alone(self) -> None:
-        transaction = self.transaction
-        if transaction._needs_check():
-            self._call(transaction._check)
-        if not self._is_in_pipeline():
-            self._call(lambda connection: transaction._driver(connection).commit())
-        transaction._start_afresh()
-
-    def _is_in_pipeline(self) -> bool:
-        """There, all statements up to the next sync are one transaction, even in autocommit."""
-        return self.transaction._driver(self.driver_connection()).is_in_pipeline()
 
     def _finish(self) -> None:
         self._unlocked = None

@@ -33,7 +33,7 @@ class UnlockedWrites:
         self._user: User | None = None
         self._is_prepared = False
         self._complaint = ""
-        self.is_asking = False
+        self.is_asking = self.is_guest = False
 
     def prepare(self) -> None:
         if self._find_user is not None and self._user is None and not self.is_asking:
@@ -52,6 +52,8 @@ class UnlockedWrites:
         self._is_prepared = False
         if self._find_user is None:
             self._complaint = "it is marked as read-only"
+        elif self._user is None and self.is_guest:
+            return
         elif self._user is None:
             self._complaint = "it has credentials, but nothing named its user; " + _CURE
         else:

@@ -219,3 +219,32 @@ def test_a_write_before_lock_request_or_in_unchecked_is_not_reported(site, event
 
     assert site.serve(buying(site, before=site.bank.credit))(BEARER).text == "2"
     assert (site.serve(log_a_visit)(BEARER).text, reports(events)) == ("ok", [])
+
+
+def test_a_guests_cookie_is_not_enough_to_get_a_users_answer(site):
+    users = [1024, 2048]
+
+    def view(read):
+        site.locks.lock_request(user := users.pop())
+        return str(user)
+
+    post, headers = site.serve(view), {**KEY, "Cookie": "cart=browser"}
+    assert [post(headers).text for _ in range(2)] == ["2048", "1024"]
+
+
+def test_a_guests_repeat_must_bring_the_same_credentials(site):
+    post, headers = site.serve(lambda read: "logged in"), {**KEY, "Cookie": "cart=browser"}
+    passwords = ["right", "right", "wrong"]
+    assert [post({**headers, "Authorization": p}).status_code for p in passwords] == [200, 200, 422]
+
+
+@pytest.mark.parametrize("user", [None, 1024])
+def test_a_guests_lock_does_not_cover_a_late_user(site, events, user):
+    def view(read):
+        site.user = lambda: user
+        site.bank.credit()
+        return "ok"
+
+    response = site.serve(view)({**BEARER, "Cookie": "cart=browser"})
+    assert (response.status_code, site.bank.gold()) == ((500, 0) if user else (200, 1))
+    assert reports(events) == []

@@ -1,5 +1,8 @@
 """Flask's sessions, WebSocket routes, and a user who is named by a hook or a resolver."""
 
+import io
+from contextlib import suppress
+
 import flask
 import flask_session
 import pytest
@@ -10,7 +13,7 @@ from strawberry.flask.views import GraphQLView
 
 from tests.support import is_free, until_queued
 from tests.support.actors import Holder, Task
-from userlock import LockUsageError, Once, locking, read_only
+from userlock import AnswerLost, LockBusy, LockUsageError, Once, locking, read_only
 from userlock.integrations.flask import FlaskUserLock, audit
 from userlock.integrations.sqlalchemy import Database
 
@@ -230,3 +233,67 @@ def test_a_replay_puts_nothing_back_into_a_session_on_the_server(on_server):
     on_server.stored(count=0)  # it is spent
     assert on_server.client.post("/", headers=KEY).text == "granted"
     assert on_server.stored() == {"count": 0}
+
+
+@pytest.mark.parametrize("has_database", [False])
+def test_a_list_from_before_the_lock_stays_part_of_the_session(on_server):
+    def add_to_cart():
+        flask.g.cart.append("sword")
+        session.modified = True
+        return "ok"
+
+    on_server.app.before_request(lambda: setattr(flask.g, "cart", session.setdefault("cart", [])))
+    on_server.app.post("/")(add_to_cart)
+    assert [on_server.client.post("/").text for _ in range(3)] == ["ok"] * 3
+    assert on_server.stored()["cart"] == ["sword"] * 3
+
+
+@pytest.mark.parametrize("has_database", [False])
+@pytest.mark.parametrize("detour", ["a copy of the context", "a refusal that it catches"])
+def test_a_view_without_the_lock_still_saves_its_own_change(on_server, detour):
+    @on_server.app.post("/")
+    @read_only
+    def view():
+        if detour == "a copy of the context":
+            Task(flask.copy_current_request_context(bool)).result()
+        else:
+            with pytest.raises(LockBusy), on_server.locks.hold(1024, wait=0):
+                pass
+        session["count"] += 1
+        return "ok"
+
+    with Holder(on_server.locks):
+        assert on_server.client.post("/").text == "ok"
+    assert on_server.stored() == {"count": 1}
+
+
+def test_a_hook_that_changes_every_session_makes_no_request_a_login(open_shop):
+    shop = open_shop(True, user=lambda: flask.g.get("user"))
+    shop.app.before_request(lambda: setattr(session, "permanent", True))
+    shop.app.post("/")(lambda: setattr(flask.g, "user", 1024) or str(shop.spend(shop.load())))
+    response = shop.app.test_client().post("/", headers={"Authorization": "Bearer token"})
+    assert (response.status_code, shop.gold()) == (500, 100)
+
+
+@pytest.mark.parametrize("where", ["a signal", "a stream", "after an upload is closed"])
+def test_a_key_counts_wherever_the_user_is_named(open_shop, where):
+    shop = open_shop(True, user=lambda: None)
+
+    def buy(*_):
+        if where == "after an upload is closed":
+            request.files["file"].close()
+        shop.locks.lock_request(1024)
+        yield str(shop.spend(shop.load()))
+
+    def name_user(_):
+        shop.locks.lock_request(1024)
+
+    if where == "a signal":
+        flask.request_started.connect(name_user, shop.app)
+    shop.app.post("/")(lambda: flask.stream_with_context(buy()) if "stream" in where else [*buy()])
+    for _ in range(2):
+        with suppress(*[AnswerLost] * ("stream" in where)):
+            headers, data = {**KEY, "Authorization": "a"}, {"file": (io.BytesIO(b"x"), "x")}
+            response = shop.app.test_client().post("/", headers=headers, data=data, buffered=True)
+            assert response.status_code == 200
+    assert shop.gold() == 70

@@ -1,5 +1,7 @@
 """A session on the server loses no update, whichever requests of its user overlap."""
 
+import pickle
+
 import pytest
 
 from tests.support.django_project import MIDDLEWARE, TOKEN
@@ -97,3 +99,20 @@ def test_a_login_is_no_unlocked_write(configure):
     for query, reports in [("?login", 0), ("", 1)]:
         Client().post(f"/{query}", headers=TOKEN)
         assert [each.kind for each in events].count("unlocked_write") == reports
+
+
+def test_a_waiter_does_not_delete_the_cookie_of_a_session_that_has_a_new_key(
+    configure, client, locks
+):
+    configure(non_atomic_requests(lambda request: HttpResponse()), WAIT=20)
+    with override_settings(SESSION_SAVE_EVERY_REQUEST=False):
+        with Holder(locks):
+            waiter = Task(client.post, "/")
+            until_queued(locks)
+            client.session.cycle_key()
+        assert (waiter.result().status_code, dict(waiter.result().cookies)) == (200, {})
+
+
+def test_a_session_can_be_pickled(configure, client):
+    configure(lambda request: HttpResponse(len(pickle.loads(pickle.dumps(request.session)).keys())))
+    assert int(client.post("/").content) == len(client.session.keys())
