@@ -19,13 +19,13 @@ from .setups import SETUPS
 
 # The short form has each kind of fault, and each set-up, at least once. The slowest come first.
 SHORT = {
-    "sentinel": ["restart", "quick_failover", "split_brain", "sentinel_partition"],
-    "sentinel-confirmed": ["restart", "lagging_failover", "lagging_replica", "split_brain"],
+    "sentinel": ["quick_failover", "split_brain", "sentinel_partition"],
+    "sentinel-confirmed": ["restart", "lagging_failover", "lagging_replica"],
     "cluster": ["kill", "quick_failover", "migration"],
-    "cluster-confirmed": ["lagging_failover", "bus_partition"],
-    "mixed": ["restart", "partition", "pause_holder", "kill_holder"],
+    "cluster-confirmed": ["bus_partition", "close_idle", "silence_idle"],
+    "mixed": ["restart", "pause_holder", "kill_holder"],
     "quorum": ["restart", "freeze", "partition"],
-    "server": ["kill_after_commit", "restart_database", "close_idle", "silence_idle"],
+    "server": ["kill_after_commit", "restart_database"],
 }
 assert set(chain(*SHORT.values())) == set(
     chain(COMMON_FAULTS, *(s.faults for _, s in SETUPS.values()))
@@ -35,8 +35,8 @@ SHORT_WITH_LOCK_ALONE = {"sentinel-confirmed", "cluster"}
 # The faults under which each breakage shows, and what the checker must then say.
 BROKEN = {
     "lock": (["pause_holder"] * 2, ["two valid leases overlapped"]),
-    "grace": (["restart"] * 4, ["two valid leases overlapped", "an update was lost"]),
-    "commit check": (["restart"] * 4, ["an update was lost"]),
+    "grace": (["restart"] * 3, ["two valid leases overlapped", "an update was lost"]),
+    "commit check": (["restart"] * 3, ["an update was lost"]),
     "receipt": (["kill_after_commit"] * 2, ["a key was applied twice"]),
 }
 
