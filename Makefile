@@ -16,7 +16,7 @@ SERVERS := $(if $(filter 0,$(shell id -u)),/opt/userlock-test-servers,$(CURDIR)/
 test: export PATH := $(PATH):$(SERVERS)/bin$(PYENV_PYTHONS)
 test: $(VENV)/bin/tox
 	@.ci/install-servers '$(SERVERS)'
-	$(VENV)/bin/tox run-parallel --parallel 3 --parallel-no-spinner
+	$(VENV)/bin/tox run-parallel --parallel 6 --parallel-no-spinner
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -267,7 +267,10 @@ def _followed_cursor(wrapper_class: Any, cursor_class: type) -> type:
 
     methods = {n: sending(n) for n in ("callproc", "executescript", "copy_from", "copy_expert")}
     methods |= {"copy": copy, "stream": stream, "__next__": next_row}
-    methods = {name: each for name, each in methods.items() if hasattr(cursor_class, name)}
+    # On MySQL, Django has wrapped the driver's cursor once already, so its class shows no callproc.
+    methods = {
+        n: each for n, each in methods.items() if n == "callproc" or hasattr(cursor_class, n)
+    }
     return type(wrapper_class.__name__, (wrapper_class,), {**methods, "close": close})
 
 

@@ -58,8 +58,8 @@ class Followed(BaseConnection):
             with self.spare() if self.spare and is_taken else super().lend() as lent:
                 yield lent
 
-    def forget_ended_reads(self) -> None:
-        """sqlite3 opens no transaction for a read, so no commit tells that the read is over."""
+    def refresh(self) -> None:
+        """sqlite3 opens no transaction for a read, so no commit has ended the earlier ones."""
         is_between = self.dialect == "sqlite" and not (self.is_closed or self.raw.in_transaction)
         if is_between and not self.is_explicit():
             self.end()

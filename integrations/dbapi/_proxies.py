@@ -147,7 +147,7 @@ class Cursor:
         self.close()
 
     def _send(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        (followed := self.connection._followed).forget_ended_reads()
+        followed = self.connection._followed
         cursor = vars(self)["_cursor"] = unfetched(self._cursor)
         result = followed.execute(
             statement_of(name, args, kwargs, followed.raw),

@@ -156,16 +156,16 @@ def test_entering_by_hand_holds_until_the_release(locks):
 def test_close_leaves_the_callers_own_hold_its_lock(locks, url, connect):
     closing = connect(url)
     with closing.hold(USER) as lease:
-        closing.close()
+        closing.close(timeout=0)
         assert background_threads() == 0
         assert lease.locked
         assert not is_free(locks)
     assert is_free(locks)
 
 
-def test_after_close_nothing_is_renewed(locks):
+def test_after_closes_timeout_nothing_is_renewed(locks):
     with locks.hold(USER, lease=0.2) as lease:
-        locks.close()
+        locks.close(timeout=0)
         until(lambda: lease.lost)
 
 

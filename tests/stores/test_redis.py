@@ -207,7 +207,7 @@ def test_holds_and_waiters_cost_no_thread_or_connection_each(own_server, connect
 def test_a_block_that_outlives_close_leaves_no_connection(own_server, connect):
     locks = connect(own_server.url)
     with locks.hold(USER):
-        locks.close()
+        locks.close(timeout=0)
     assert not own_server.client.exists(KEY)
     until(lambda: own_server.other_clients() == 0)
 

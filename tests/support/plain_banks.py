@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing, contextmanager, suppress
 from importlib import import_module
+from importlib.util import find_spec
 from itertools import count
 from types import SimpleNamespace
 
@@ -22,6 +23,8 @@ DRIVERS = {
     "mysql.connector": "mysql",
     "sqlite3": "sqlite",
 }
+# mysqlclient has to be compiled, so not every environment has it.
+IS_HERE = {driver: bool(find_spec(driver.partition(".")[0])) for driver in DRIVERS}
 
 
 def login_of(url):

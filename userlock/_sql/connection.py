@@ -79,7 +79,6 @@ class BaseConnection(UnitOfWork, ABC):
         self.end()
         self.use()
         self.transaction.is_unchecked = Transaction.would_be_unchecked()
-        self.transaction._is_followed = True
 
     def note_connected(self) -> None:
         """Note that the library has opened a new connection."""

@@ -41,7 +41,6 @@ class Driver:
         self.connection = connection
         self.dialect = dialect
         self.was_closed = False  # by this object, so the library must open another
-        self.is_followed = False  # from the start of its transaction, so that nothing went unseen
         self.has_set_autocommit = False  # a statement has, of which the driver may not know
         self._name = _driver_named_by(connection.__class__)  # type() would see a tracer's proxy
         self._placeholder = "?" if paramstyle == "qmark" else "%s"
@@ -110,16 +109,16 @@ class Driver:
                 self._talk(connection.commit)
             return result
         is_unknown = self.dialect is MYSQL and self.is_in_transaction() is None
-        if is_unknown and not self.is_followed and not self.is_idle_on_mysql():
+        if is_unknown and not self.is_idle_on_mysql():
             return send()  # a commit would take somebody's work along
         try:
             if self._can_skip_begin():
                 connection.autocommit = True  # which saves two round trips, for BEGIN and COMMIT
             result = send()
-            self._end_apart()
+            self._end_apart(connection.commit)
         except BaseException:  # not `finally`: the interruption may have hit _end_apart itself
             try:
-                self._end_apart()
+                self._end_apart(connection.rollback)
             except Exception:
                 self.close()
             raise
@@ -208,10 +207,10 @@ class Driver:
         # pg8000 sends a statement in parts, which PgBouncer keeps together only in a transaction.
         return self._name in ("psycopg", "psycopg2")
 
-    def _end_apart(self) -> None:
+    def _end_apart(self, end: Callable[[], object]) -> None:
         # Inside a `with` block, psycopg2 begins a transaction even in autocommit.
         if not self._can_skip_begin() or self.is_in_transaction():
-            self._talk(self.connection.commit)
+            self._talk(end)
         if self._can_skip_begin():
             self.connection.autocommit = False
 

@@ -35,7 +35,6 @@ class Transaction:
         self._dialect = dialect_named(dialect)
         self._paramstyle = paramstyle
         self._last_driver: Driver | None = None
-        self._is_followed = False  # its library says when each transaction begins
         self._was_rolled_back = False  # by userlock, since the last statement
         self._start_afresh()
         self.is_unchecked: bool = is_in_unchecked()
@@ -289,7 +288,6 @@ class Transaction:
         driver = self._last_driver
         if driver is None or driver.connection is not connection:
             driver = self._last_driver = Driver(connection, self._dialect, self._paramstyle)
-        driver.is_followed = self._is_followed
         return driver
 
     def _own_sql(self, set_up: str) -> tables.NamingMissingTables:

@@ -1,5 +1,4 @@
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -10,7 +9,7 @@ from tests.support.actors import Task
 from tests.support.banks import BANKS, Base, new_engine
 from tests.support.databases import MySql, Postgres
 from tests.support.manual import ROOT
-from tests.support.plain_banks import DRIVERS
+from tests.support.plain_banks import DRIVERS, IS_HERE
 from userlock import UserLock
 from userlock._sql.driver import Driver
 from userlock._sql.prepared import Prepared
@@ -27,8 +26,13 @@ SET_UPS = {
 
 ORMS = ("sqlalchemy", "django")
 USUAL = ["postgresql", "mysql-rr", "sqlite"]
-# mysqlclient has to be compiled, so not every environment has it.
-IS_HERE = {driver: bool(find_spec(driver.partition(".")[0])) for driver in DRIVERS}
+WITH_PROCESSES = [
+    ("postgresql", "sqlalchemy"),
+    ("postgresql", "django"),
+    ("mysql-rr", "django"),
+    ("sqlite", "django"),
+    ("sqlite", "peewee"),
+]
 
 
 class Db(NamedTuple):
@@ -55,6 +59,17 @@ def set_ups_of(framework):
     return [each for each in USUAL if each.startswith(DRIVERS[framework]) and IS_HERE[framework]]
 
 
+def is_slow(metafunc, only, set_up, framework):
+    """The rule itself always runs on every pair. Other tests leave some pairs to `--slow`."""
+    module = metafunc.module.__name__.rpartition(".")[2]
+    if "start_tellers" in metafunc.fixturenames or module == "test_interrupts":
+        return (set_up, framework) not in WITH_PROCESSES
+    if module in ("test_rule", "test_dbapi", "test_writes") or framework in only:
+        return False
+    is_rare = set_up not in USUAL and set_up not in only
+    return is_rare or framework in ("psycopg2", "pg8000", "mysql.connector")
+
+
 def pytest_generate_tests(metafunc):
     """`@pytest.mark.only(...)` narrows a test to some set-ups or libraries."""
     only = {name for mark in metafunc.definition.iter_markers("only") for name in mark.args}
@@ -65,10 +80,8 @@ def pytest_generate_tests(metafunc):
     frameworks = [name for name in BANKS if name in only] or BANKS
     if len(wanted) == 2:
         pairs = [(s, f) for f in frameworks for s in set_ups if s in set_ups_of(f)]
-        # Starting processes takes long, and what those tests prove is the same for each library.
-        has_processes = "start_tellers" in metafunc.fixturenames
-        slow = {f: [pytest.mark.slow] * (has_processes and f not in ORMS) for f in frameworks}
-        metafunc.parametrize(wanted, [pytest.param(s, f, marks=slow[f]) for s, f in pairs])
+        slow = {pair: [pytest.mark.slow] * is_slow(metafunc, only, *pair) for pair in pairs}
+        metafunc.parametrize(wanted, [pytest.param(*pair, marks=slow[pair]) for pair in pairs])
     elif wanted:
         metafunc.parametrize(wanted[0], set_ups if wanted == ["set_up"] else frameworks)
 

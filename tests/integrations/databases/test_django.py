@@ -28,7 +28,7 @@ from django.urls import path
 from sqlalchemy import inspect
 
 from userlock import LockLost, LockUsageError, locking
-from userlock.testing import lose
+from userlock.testing import lose, rival_commit
 
 pytestmark = pytest.mark.only("django")
 EACH = pytest.mark.only("postgresql", "mysql-rc", "sqlite")
@@ -312,6 +312,10 @@ def test_a_stored_procedure(bank, db, monkeypatch, driver_can_tell):
         bank.credit()
         cursor.execute("CALL pay()")
         assert (cursor.fetchone(), cursor.nextset(), cursor.fetchone()) == ((1,), True, (2,))
+    assert bank.gold() == 2
+    with pytest.raises(LockLost), rival_commit(bank.locks, 1024), bank.locks.hold(1024):
+        with connection.cursor() as cursor:
+            cursor.callproc("pay")
     assert bank.gold() == 2
 
 

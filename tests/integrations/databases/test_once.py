@@ -13,6 +13,7 @@ from werkzeug import Client
 
 from tests.support.actors import Task
 from tests.support.banks import Wallet, new_engine
+from tests.support.plain_banks import IS_HERE
 from userlock import AnswerLost, KeyReused, LockLost, LockUsageError, Once, locking
 from userlock._sql import transaction
 from userlock.integrations.sqlalchemy import Database
@@ -144,7 +145,9 @@ def test_a_receipt_whose_commit_failed_goes_with_the_next_write(bank, monkeypatc
 
 
 @pytest.mark.only("sqlalchemy", "django", "psycopg", "psycopg2", "sqlite3")
-def test_the_cost_in_statements(bank, statements):
+def test_the_cost_in_statements(bank, statements, db):
+    if "mysql" in db.name and bank.begins_at_once and IS_HERE["MySQLdb"]:
+        pytest.skip("Django uses mysqlclient, which has to be asked whether it is idle")
     buy, counts = keyed(bank.locks, lambda: [bank.credit(), bank.credit()]), []
     plain = bank.locks.guard(lambda _: [bank.credit(), bank.credit()], user=lambda _: 1024)
     for call, key in [(plain, None), (buy, None), (buy, "k"), (buy, "k")]:

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import until
 from tests.support.actors import Task
+from tests.support.plain_banks import IS_HERE
 from userlock import LockLost, LockUsageError
 from userlock._sql import versions
 from userlock.testing import lose, outage, rival_commit
@@ -261,6 +262,8 @@ def test_what_is_not_checked(bank, statements):
 
 @pytest.mark.only("sqlalchemy", "django", "psycopg", "psycopg2", "sqlite3")
 def test_the_cost_in_statements(bank, statements, db):
+    if "mysql" in db.name and bank.begins_at_once and IS_HERE["MySQLdb"]:
+        pytest.skip("Django uses mysqlclient, which has to be asked whether it is idle")
     with bank.locks.hold_all(*range(5), resources={"mail", "bag", "quests"}):
         bank.gold()
         bank.gold()
