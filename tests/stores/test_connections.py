@@ -276,7 +276,8 @@ def test_a_pause_of_the_process_does_not_cost_an_address_its_try(
 
 
 def test_a_flood_for_one_user_puts_few_calls_ahead_of_another(proxy, server, connect):
-    locks = connect(proxy.url, redis_timeout=30, max_waiters=200, wait=60)
+    # Without a grace, no call waits for a greeting, whose reply would be dropped too.
+    locks = connect(proxy.url, redis_timeout=30, max_waiters=200, wait=60, grace=0)
     visit(locks)
     calls = server.calls("evalsha")
     proxy.drop_reply(hang_up=False)

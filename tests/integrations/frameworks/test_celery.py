@@ -47,7 +47,8 @@ def test_a_busy_job_is_requeued_on_a_budget_of_its_own(send, server, locks):
     with Holder(locks):
         job = send("impatient", 1024, headers={"trace": "kept"})
         assert outcome(job, "RETRY")["exc_type"] == "LockTimeout"
-        assert outcome(send("limited", 1024), "FAILURE")["exc_type"] == "LockTimeout"
+        send("limited", 1024)
+        assert until(lambda: server.client.get("failure"), 3 * PATIENCE) == b"LockTimeout"
         assert outcome(send("double", 21)) == 42
     headers = json.loads(until(lambda: server.client.get("headers"), 3 * PATIENCE))
     assert headers["trace"] == "kept" and headers["userlock_requeues"] >= 1

@@ -41,7 +41,12 @@ def impatient(self, character_id):
     redis.Redis.from_url(URL).set("headers", json.dumps(self.request.headers), ex=600)
 
 
-@app.task(name="limited", max_requeues="2")
+def note_failure(_, error, *__):
+    """Not as its result, on top of which Celery may store an earlier run's RETRY."""
+    redis.Redis.from_url(URL).set("failure", type(error).__name__, ex=600)
+
+
+@app.task(name="limited", max_requeues="2", on_failure=note_failure)
 @locking(wait=0)
 def limited(character_id):
     return "ran"
