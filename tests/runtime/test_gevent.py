@@ -20,6 +20,7 @@ from tests.support.actors import Holder, visit
 from userlock import Decision, LockTimeout, LockUsageError, Quorum
 from userlock._acquisition.table import table
 from userlock._runtime import native
+from userlock._runtime.parker import GreenletParker, ThreadParker
 from userlock._scope import Scope
 from userlock._stores import base
 from userlock._stores.redis import claims
@@ -353,3 +354,15 @@ def test_a_loss_is_reported_once_while_its_handler_runs(url, connect, written, i
     assert "in test_a_loss_is_reported_once_while_its_handler_runs" in loss
     assert heard == "heard"
     assert [logged_on != native.thread_id(), heard_on != native.thread_id()] == [is_hub_blocked] * 2
+
+
+def test_another_thread_wakes_a_greenlet_without_touching_the_loops_count():
+    """The hub changes that count without the GIL, and a lost step would end in a LoopExit."""
+    parker, done, loop = GreenletParker(), ThreadParker(), gevent.get_hub().loop
+    sleeper = gevent.spawn(parker.park, 60)
+    gevent.sleep(0.001)
+    before = loop.activecnt
+    native.start_thread(lambda: (parker.unpark(), native.spawn_in(parker._hub, int), done.unpark()))
+    done.park(20)  # which blocks the hub
+    assert loop.activecnt == before
+    sleeper.get(timeout=20)

@@ -18,6 +18,8 @@ from operator import call
 from types import FrameType, ModuleType
 from typing import Any
 
+from .inbox import inbox_of
+
 
 def unpatched(module: ModuleType, name: str) -> Any:
     get_original = getattr(sys.modules.get("gevent.monkey"), "get_original", None)
@@ -48,6 +50,8 @@ def start_thread(target: Callable[[], None]) -> None:
     """Start a daemon thread in one step: an interrupt can't catch it half started."""
     is_ours = "on_end" in this_thread.__dict__
     hub, name = this_thread.application_hub if is_ours else current_hub(), object()
+    if hub is not None and not is_ours:
+        inbox_of(hub)  # for `spawn_in`, which can't make one from the new thread
     try:
         _running[name] = os.getpid()
         _start_new_thread(_run_own_thread, (target, hub, name))
@@ -87,8 +91,8 @@ def spawn_in(hub: Any, function: Callable[[], None]) -> None:
         if os.getpid() == pid:  # a forked child inherits the hub's pending work
             function()
 
-    if (loop := hub.loop) is not None:
-        loop.run_callback_threadsafe(sys.modules["gevent"].spawn, run)
+    if hub.loop is not None:
+        inbox_of(hub).post(sys.modules["gevent"].spawn, run)
 
 
 def caller() -> object:
@@ -139,6 +143,7 @@ def tidy_up_thread() -> None:
     for clean_up in this_thread.__dict__.get("on_end", ()):
         clean_up()
     if (hub := current_hub()) is not None:
+        inbox_of(hub).close()
         hub.destroy(destroy_loop=True)
         if hub:  # destroy() can leave its greenlet suspended, which nothing would ever collect
             hub.throw()

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from . import native
 from .clock import now
+from .inbox import inbox_of
 
 # A signal that the system gives to another thread does not wake the main one, which must handle it.
 SIGNAL_CHECK_INTERVAL = 1.0
@@ -47,10 +48,11 @@ class ThreadParker:
 class GreenletParker:
     """Lets the thread's other greenlets run."""
 
-    __slots__ = ("_hub", "_is_unparked", "_sleeper")
+    __slots__ = ("_hub", "_inbox", "_is_unparked", "_sleeper")
 
     def __init__(self) -> None:
         self._hub = sys.modules["gevent.hub"].get_hub()
+        self._inbox = inbox_of(self._hub)
         self._is_unparked = False
         self._sleeper: Any = None
 
@@ -61,7 +63,7 @@ class GreenletParker:
             if native.thread_id() == self._hub.thread_ident:
                 loop.run_callback(sleeper.switch, None)
             else:
-                loop.run_callback_threadsafe(sleeper.switch, None)
+                self._inbox.post(sleeper.switch, None)
 
     def park(self, seconds: float | None = None) -> None:
         # A Waiter ignores a switch that comes after its greenlet has gone on.
