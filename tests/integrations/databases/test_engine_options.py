@@ -2,7 +2,8 @@
 
 import django
 import pytest
-from sqlalchemy import NullPool, SingletonThreadPool, StaticPool, event
+from sqlalchemy import event
+from sqlalchemy.pool import NullPool, SingletonThreadPool, StaticPool
 
 from tests.support import banks
 from userlock import LockLost
