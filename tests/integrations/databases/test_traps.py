@@ -2,6 +2,7 @@
 
 import threading
 
+import peewee
 import pytest
 
 from tests.support import PATIENCE, until
@@ -179,8 +180,11 @@ def test_a_database_that_goes_away_in_mid_commit(bank, db, request, monkeypatch,
         return rows or write(*arguments)
 
     monkeypatch.setattr(versions, "write", crash_around)
+    expected = (bank.errors.OperationalError,)
+    if bank.errors is peewee:  # version 3.17 raises its own rollback's error over the commit's
+        expected += (peewee.InterfaceError,)
     try:
-        with bank.locks.hold(1024), pytest.raises(bank.errors.OperationalError):
+        with bank.locks.hold(1024), pytest.raises(expected):
             bank.credit()
     finally:
         server.stop()
