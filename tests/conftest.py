@@ -1,3 +1,4 @@
+import gc
 from contextlib import ExitStack
 from uuid import uuid4
 
@@ -49,6 +50,13 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("store"):
         items[:] = [item for item in items if "store" in item.fixturenames]
         items[:] = [item for item in items if not is_beyond_quorum(item)]
+
+
+def pytest_collection_finish():
+    # A full collection of all that is imported stops every thread, on a busy machine for longer
+    # than the tests' short leases last.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

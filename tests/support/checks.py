@@ -16,10 +16,10 @@ from .manual import REDIS
 
 def assert_works(locks):
     """Acquire, renew, queue, hand over, inspect and release."""
-    with Holder(locks, lease=0.45) as holder:
+    with Holder(locks, lease=0.9) as holder:
         waiter = Task(visit, locks)
         until_queued(locks)
-        throughout(0.5, lambda: holder.lease.locked)
+        throughout(1, lambda: holder.lease.locked)
     assert waiter.result().fence > holder.lease.fence
 
 
