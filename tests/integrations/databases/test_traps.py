@@ -180,9 +180,9 @@ def test_a_database_that_goes_away_in_mid_commit(bank, db, request, monkeypatch,
         return rows or write(*arguments)
 
     monkeypatch.setattr(versions, "write", crash_around)
-    expected = (bank.errors.OperationalError,)
-    if bank.errors is peewee:  # version 3.17 raises its own rollback's error over the commit's
-        expected += (peewee.InterfaceError,)
+    expected = bank.errors.OperationalError
+    if bank.errors is peewee and peewee.__version__ == "3.17.0" and when == "after the check":
+        expected = peewee.InterfaceError  # of its own rollback, which hides the commit's error
     try:
         with bank.locks.hold(1024), pytest.raises(expected):
             bank.credit()
