@@ -6,6 +6,7 @@ import grpc
 import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 from grpc import StatusCode
+from sqlalchemy import create_engine
 
 from tests.support import OTHER, PATIENCE, is_free, until, until_queued
 from tests.support.actors import Holder, visit
@@ -85,6 +86,25 @@ def test_a_stream_that_is_cancelled_releases(serve, locks):
     assert next(responses) and not is_free(locks)
     responses.cancel()
     until(lambda: is_free(locks))
+
+
+def test_a_call_waits_for_what_the_last_call_on_its_thread_has_not_committed(serve, tmp_path):
+    engine = create_engine(f"sqlite:///{tmp_path}/shop.db")
+    with engine.begin() as connection:
+        connection.exec_driver_sql("CREATE TABLE orders (item)")
+
+    @locking(wait=0)
+    def order(request, context):
+        connection.exec_driver_sql("INSERT INTO orders VALUES ('sword')")
+        return b"ordered"
+
+    call = serve(order)
+    with engine.connect() as connection:
+        assert call(ME) == b"ordered"
+        assert status_of(lambda: call(ME)) == StatusCode.RESOURCE_EXHAUSTED
+        connection.commit()
+        assert call(ME) == b"ordered"
+    engine.dispose()
 
 
 def test_the_wait_ends_with_the_deadline(serve, locks):
