@@ -7,10 +7,19 @@ from pathlib import Path
 import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from . import until
+from . import KEY, until
 from .server import RedisServer, free_port
 
 SERVICE = "locks"
+
+
+def holding(nodes):
+    return [node.client.exists(KEY) for node in nodes]
+
+
+def until_all_hold(nodes):
+    """A request to a quorum goes on at the majority, so one server may not have heard of it yet."""
+    until(lambda: all(holding(nodes)))
 
 
 class Fleet:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import KEY, OTHER, USER, throughout, until
 from tests.support.actors import Holder, Task, visit
+from tests.support.fleets import holding, until_all_hold
 from tests.support.outages import OPEN
 from userlock import LockTimeout, QueueFull
 
@@ -13,6 +14,7 @@ def test_a_holder_that_a_majority_forgot_reads_lost_before_another_enters(
     nodes, quorum, connect, stranger, forgetting
 ):
     with Holder(connect(quorum, grace=0.6), lease=600) as first:
+        until_all_hold(nodes)
         for node in nodes[:forgetting]:
             node.stop()
         for node in nodes[:forgetting]:
@@ -74,19 +76,19 @@ def test_requests_wait_it_out_as_they_do_a_grace(nodes, quorum, connect):
 def test_a_long_hold_outlives_a_restart_of_each_server_in_turn(nodes, quorum, connect, stranger):
     with connect(quorum).hold(USER, lease=1.5) as lease:
         for node in nodes:
-            until(lambda: all(each.client.exists(KEY) for each in nodes))
+            until_all_hold(nodes)
             node.restart()
-        until(lambda: all(each.client.exists(KEY) for each in nodes))
+        until_all_hold(nodes)
         throughout(1.6, lambda: lease.locked)
         with pytest.raises(LockTimeout):
             visit(stranger(), wait=0)
-    until(lambda: not any(each.client.exists(KEY) for each in nodes), patience=1)
+    until(lambda: not any(holding(nodes)), patience=1)
 
 
 def test_a_hold_that_a_majority_has_forgotten_retakes_nothing(nodes, quorum, connect):
     with connect(quorum).hold(USER, lease=1.5) as lease:
-        until(lambda: all(each.client.exists(KEY) for each in nodes))
+        until_all_hold(nodes)
         for node in nodes[:2]:
             node.client.delete(KEY)
         until(lambda: lease.lost)
-        throughout(0.3, lambda: not any(each.client.exists(KEY) for each in nodes[:2]))
+        throughout(0.3, lambda: not any(holding(nodes[:2])))

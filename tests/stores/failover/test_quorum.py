@@ -6,6 +6,7 @@ import redis
 from tests.support import KEY, OTHER, USER, is_free, throughout, until, until_queued
 from tests.support.actors import Holder, Task, visit
 from tests.support.checks import RIGHTS, assert_never_fails_open, url_with_rights
+from tests.support.fleets import holding, until_all_hold
 from tests.support.interrupts import assert_nothing_is_left, interrupt_everywhere
 from tests.support.outages import busy
 from tests.support.proxy import Proxy
@@ -19,18 +20,23 @@ from userlock import (
     Quorum,
     UserLock,
 )
+from userlock._stores.quorum import voter
 from userlock._stores.redis import lua
 
 OPEN = Decision.FAIL_OPEN
 
 
-def holding(nodes):
-    return [node.client.exists(KEY) for node in nodes]
+def warm_up(locks, nodes):
+    """Afterwards every server has the scripts, and no call is on its way to one."""
+    with locks.hold(USER):
+        until_all_hold(nodes)
+    until(lambda: not any(holding(nodes)))
 
 
 def test_a_hold_is_renewed_and_released_on_every_server(nodes, quorum, connect, stranger):
     locks = connect(quorum)
     with locks.hold(USER, wait=0, lease=0.5, label="buy") as lease:
+        until_all_hold(nodes)
         assert (lease.locked, lease.fence) == (True, None)
         assert [holder.label for holder in locks.inspect(USER).holders] == ["buy"]
         assert (
@@ -39,7 +45,8 @@ def test_a_hold_is_renewed_and_released_on_every_server(nodes, quorum, connect, 
         )
         with pytest.raises(LockTimeout):
             visit(stranger(), wait=0.7)
-        assert lease.locked
+        assert lease.locked and all(holding(nodes))
+    until(lambda: all(node.calls("del") for node in nodes))  # a lease that runs out is no DEL
     assert (holding(nodes), lease.lost) == ([0, 0, 0], False)
 
 
@@ -72,7 +79,7 @@ def test_inside_a_process_there_is_a_queue_and_a_cap(quorum, connect):
 
 def test_a_frozen_minority_is_not_waited_for_and_is_tidied_up_later(nodes, quorum, connect):
     locks = connect(quorum, redis_timeout=600, lease=600, wait=0)
-    visit(locks)
+    warm_up(locks, nodes)
     nodes[0].freeze()
     with Holder(locks, lease=0.5) as holder:
         throughout(0.7, lambda: holder.lease.locked)
@@ -86,7 +93,7 @@ def test_a_frozen_minority_is_not_waited_for_and_is_tidied_up_later(nodes, quoru
 
 def test_a_grant_that_a_node_makes_after_its_timeout_is_given_back(nodes, quorum, connect):
     locks = connect(quorum, redis_timeout=0.2, lease=600)
-    until(lambda: visit(locks) and nodes[0].calls("del"))
+    warm_up(locks, nodes)
     nodes[0].freeze()
     visit(locks)
     throughout(0.5, lambda: is_free(locks))
@@ -118,7 +125,7 @@ def test_no_majority_is_an_outage(nodes, quorum, connect):
     with pytest.raises(LockUnavailable, match="no majority") as caught:
         visit(locks)
     assert isinstance(caught.value.__cause__, redis.RedisError)
-    assert not nodes[2].client.exists(KEY)
+    until(lambda: not nodes[2].client.exists(KEY))
     assert visit(locks, on_unavailable=OPEN).degraded
     with pytest.raises(LockUnavailable):
         locks.inspect(USER)
@@ -138,8 +145,10 @@ def test_renewal_needs_a_majority(nodes, quorum, connect):
         lease.check()
 
 
-def test_a_lock_that_a_majority_forgot_is_lost(nodes, quorum, connect):
-    with connect(quorum).hold(USER) as lease:
+def test_a_lock_that_a_majority_forgot_is_lost(nodes, quorum, connect, monkeypatch):
+    monkeypatch.setattr(voter, "LAGS_AFTER", 600)  # a release doesn't wait for a server that lags
+    with connect(quorum, lease=600, grace=600).hold(USER) as lease:
+        until_all_hold(nodes)
         for node in nodes[:2]:
             node.client.delete(KEY)
     assert lease.lost
@@ -192,17 +201,16 @@ def test_a_listener_that_is_stuck_on_a_breaker_holds_up_no_node(nodes, quorum, c
 def test_a_late_release_cannot_free_the_next_try(nodes, connect):
     proxy = Proxy(nodes[0])
     with UserLock(Quorum([proxy.url, nodes[1].url, nodes[2].url])) as locks:
-        visit(locks)
+        warm_up(locks, nodes)
         for node in nodes[1:]:
             node.client.set(KEY, "theirs", px=600_000)
         proxy.delay_request(containing=lua.RELEASE.sha)
         holder = Holder(locks)
         until(lambda: proxy.delayed)
-        for node in nodes[1:]:
-            node.client.delete(KEY)
+        nodes[1].client.delete(KEY)  # so the winning try needs the server behind the proxy
         with holder:
             proxy.deliver()
-            assert holding(nodes) == [1, 1, 1]
+            assert nodes[0].client.exists(KEY)
     proxy.close()
 
 
