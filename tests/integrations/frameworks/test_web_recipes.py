@@ -12,7 +12,7 @@ import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from itertools import cycle
 
@@ -140,9 +140,16 @@ def test_strawberry(flask_shop, locks):
 
 @both_set_ups
 def test_websockets(flask_shop, locks):
+    @contextmanager
     def connect(port):
         url = f"ws://127.0.0.1:{port}/play"
-        return closing(websocket.create_connection(url, 60, header=TOKEN, http_no_proxy=["*"]))
+        socket = websocket.create_connection(url, 60, header=TOKEN, http_no_proxy=["*"])
+        try:
+            yield socket
+        finally:
+            # Without a close frame. simple-websocket answers one while gunicorn closes the socket,
+            # so its answer can reach the next client that gets the same file descriptor.
+            socket.shutdown()
 
     def buy(port, key):
         with connect(port) as socket:
