@@ -11,7 +11,7 @@ from userlock import LockTimeout, QueueFull
 
 @pytest.mark.parametrize("forgetting", [2, 3])
 def test_a_holder_that_a_majority_forgot_reads_lost_before_another_enters(
-    nodes, quorum, connect, stranger, forgetting
+    nodes, quorum, connect, stranger, nobody_lags, forgetting
 ):
     with Holder(connect(quorum, grace=0.6), lease=600) as first:
         until_all_hold(nodes)
@@ -48,7 +48,7 @@ def test_a_slow_server_is_waited_for_when_its_vote_decides(nodes, quorum, connec
     assert not request.result().degraded
 
 
-def test_the_quarantine_is_the_grace_unless_it_is_given(nodes, connect):
+def test_the_quarantine_is_the_grace_unless_it_is_given(nodes, connect, nobody_lags):
     url = f"redis+quorum://{','.join(node.endpoint for node in nodes)}/1"
     nodes[0].restart()
     assert connect(url, grace=600).inspect(USER).grace == 0  # the others make a majority

@@ -20,7 +20,6 @@ from userlock import (
     Quorum,
     UserLock,
 )
-from userlock._stores.quorum import voter
 from userlock._stores.redis import lua
 
 OPEN = Decision.FAIL_OPEN
@@ -145,8 +144,7 @@ def test_renewal_needs_a_majority(nodes, quorum, connect):
         lease.check()
 
 
-def test_a_lock_that_a_majority_forgot_is_lost(nodes, quorum, connect, monkeypatch):
-    monkeypatch.setattr(voter, "LAGS_AFTER", 600)  # a release doesn't wait for a server that lags
+def test_a_lock_that_a_majority_forgot_is_lost(nodes, quorum, connect, nobody_lags):
     with connect(quorum, lease=600, grace=600).hold(USER) as lease:
         until_all_hold(nodes)
         for node in nodes[:2]:

@@ -72,7 +72,7 @@ def test_a_promotion_is_noticed_on_a_connection_that_stays_open(own_server, monk
         own_server.promote(hang_up=False)
         time.sleep(0.05)  # the connection is idle
         assert visit(locks, wait=0).waited >= 0.1
-        assert proxy.connections == 1 + own_server.listeners()
+        until(lambda: proxy.connections == 1 + own_server.listeners())
 
 
 def test_round_trips_on_a_busy_connection_and_on_an_idle_one(proxy, connect, monkeypatch):
