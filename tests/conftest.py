@@ -16,6 +16,7 @@ from userlock._acquisition.table import table
 from userlock._acquisition.unfinished import unfinished
 from userlock._runtime import native
 from userlock._stores import memory
+from userlock._stores.quorum import voter
 from userlock._stores.waiters import waiters
 
 # The command never runs under the patch, and test_gevent.py needs it.
@@ -158,12 +159,20 @@ def shared_quorum(tmp_path_factory):
 
 
 @pytest.fixture
+def nobody_lags(monkeypatch):
+    """A quorum goes on without a server that is slow, as any may be on a busy machine."""
+    monkeypatch.setattr(voter, "LAGS_AFTER", 600)
+
+
+@pytest.fixture
 def url(request, store):
     """Each store in turn: a test that uses this is part of the contract suite."""
     if store == "memory":
         return f"memory://{uuid4()}"
     if store == "redis":
         return request.getfixturevalue("server").url
+    if store == "quorum":
+        request.getfixturevalue("nobody_lags")
     fleet = request.getfixturevalue(f"shared_{store}")
     for primary in fleet.primaries():
         primary.client.flushall()

@@ -4,7 +4,17 @@ import signal
 
 import pytest
 
-from tests.support import OTHER, PATCHED, USER, is_free, throughout, until, until_queued
+from tests.support import (
+    OTHER,
+    PAST_A_LEASE,
+    PATCHED,
+    SHORT_LEASE,
+    USER,
+    is_free,
+    throughout,
+    until,
+    until_queued,
+)
 from tests.support.actors import Holder, Task, visit
 from tests.support.threads import background_threads
 from userlock import LockUsageError, UserLock
@@ -26,7 +36,7 @@ def until_closed(locks):
 
 
 def test_a_running_hold_is_renewed_and_released_while_new_work_is_refused(closing, locks):
-    with Holder(closing, lease=0.4) as holder:
+    with Holder(closing, lease=SHORT_LEASE) as holder:
         waiter = Task(visit, closing)
         until_queued(locks)
         closer = Task(closing.close)
@@ -34,7 +44,7 @@ def test_a_running_hold_is_renewed_and_released_while_new_work_is_refused(closin
             waiter.result()
         with pytest.raises(LockUsageError, match="closed"):
             visit(closing, OTHER)
-        throughout(0.5, lambda: holder.lease.locked and not closer.done)
+        throughout(PAST_A_LEASE, lambda: holder.lease.locked and not closer.done)
     closer.result()
     assert (holder.lease.lost, is_free(locks)) == (False, True)
 
@@ -111,14 +121,14 @@ def test_a_signal_handler_does_not_wait_for_the_waiter_that_it_interrupted(
 def test_a_close_in_the_hub_leaves_the_waiting_to_a_thread(closing):
     import gevent
 
-    with Holder(closing, lease=0.4) as holder:
+    with Holder(closing, lease=SHORT_LEASE) as holder:
         gevent.get_hub().loop.run_callback(closing.close)
         until_closed(closing)
-        throughout(0.5, lambda: holder.lease.locked)
+        throughout(PAST_A_LEASE, lambda: holder.lease.locked)
     until(lambda: background_threads() == 0)
 
 
 def test_the_callers_own_hold_is_still_renewed(closing):
-    with closing.hold(USER, lease=0.5) as lease:
+    with closing.hold(USER, lease=SHORT_LEASE) as lease:
         closing.close(timeout=100)
-        throughout(1, lambda: lease.locked)
+        throughout(PAST_A_LEASE, lambda: lease.locked)

@@ -7,7 +7,17 @@ import time
 import pytest
 import redis
 
-from tests.support import KEY, OTHER, USER, throughout, until, until_queued, was_granted
+from tests.support import (
+    KEY,
+    OTHER,
+    PAST_A_LEASE,
+    SHORT_LEASE,
+    USER,
+    throughout,
+    until,
+    until_queued,
+    was_granted,
+)
 from tests.support.actors import Holder, Task, visit
 from tests.support.interrupts import interrupt_everywhere
 from userlock import (
@@ -133,8 +143,10 @@ def test_a_faulty_listener_or_hook_harms_nobody_and_is_logged_once(url, connect,
 
 
 def test_a_slow_listener_spends_neither_the_lease_nor_max_hold(url, connect):
-    locks = connect(url, on_event=lambda event: time.sleep(0.7 * (event.kind == "acquired")))
-    with locks.hold(USER, lease=0.5, max_hold=0.5) as lease:
+    locks = connect(
+        url, on_event=lambda event: time.sleep(PAST_A_LEASE * (event.kind == "acquired"))
+    )
+    with locks.hold(USER, lease=SHORT_LEASE, max_hold=SHORT_LEASE) as lease:
         assert lease.locked
         until(lambda: lease.lost)
 
@@ -158,10 +170,12 @@ def test_a_listener_that_is_stuck_on_a_loss_delays_no_renewal(url, connect, even
             until(lambda: unstuck)
 
     locks = connect(url, on_event=listener)
-    with Holder(locks, OTHER, max_hold=0.05), locks.hold(USER, lease=0.4) as lease:
+    with Holder(locks, OTHER, max_hold=0.05), locks.hold(USER, lease=SHORT_LEASE) as lease:
         until(lambda: events)
-        throughout(0.8, lambda: lease.locked)
-        unstuck.append(True)
+        try:
+            throughout(PAST_A_LEASE, lambda: lease.locked)
+        finally:
+            unstuck.append(True)
 
 
 def test_a_listener_that_exits_in_the_background_silences_no_later_loss(url, connect, events):

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support import KEY, OTHER, USER, is_free, throughout, until
+from tests.support import KEY, OTHER, PAST_A_LEASE, SHORT_LEASE, USER, is_free, throughout, until
 from tests.support.actors import Holder, Task, visit
 from tests.support.threads import background_threads
 from userlock import LockLost, LockTimeout, LockUsageError, User
@@ -74,22 +74,22 @@ def test_fences_grow_and_count_microseconds(locks):
 
 
 def test_a_handler_slower_than_its_lease_keeps_the_lock(locks):
-    with locks.hold(USER, lease=0.5) as lease:
+    with locks.hold(USER, lease=SHORT_LEASE) as lease:
         with pytest.raises(LockTimeout):
-            Task(visit, locks, wait=1.3).result()
+            Task(visit, locks, wait=2 * SHORT_LEASE).result()
         assert lease.locked
     assert not lease.lost
 
 
 def test_a_waiter_enters_with_a_full_lease(locks):
     with Holder(locks):
-        waiter = Holder(locks, lease=0.5, max_hold=0.5)
-        throughout(0.6, lambda: waiter.lease is None)
+        waiter = Holder(locks, lease=SHORT_LEASE, max_hold=SHORT_LEASE)
+        throughout(PAST_A_LEASE, lambda: waiter.lease is None)
     with waiter:
         assert waiter.lease.locked
 
 
-@pytest.mark.parametrize("lease_seconds", [0.3, 15], ids=["renewed", "classic"])
+@pytest.mark.parametrize("lease_seconds", [SHORT_LEASE, 15], ids=["renewed", "classic"])
 def test_a_hung_handler_loses_its_lock_at_max_hold(locks, caplog, lease_seconds):
     unstuck = threading.Event()
 
@@ -97,7 +97,7 @@ def test_a_hung_handler_loses_its_lock_at_max_hold(locks, caplog, lease_seconds)
         unstuck.wait(60)
 
     def hang():
-        with locks.hold(USER, lease=lease_seconds, max_hold=0.6) as lease:
+        with locks.hold(USER, lease=lease_seconds, max_hold=PAST_A_LEASE) as lease:
             call_the_payment_gateway()
             with pytest.raises(LockLost, match="max_hold"):
                 lease.check()
@@ -107,7 +107,7 @@ def test_a_hung_handler_loses_its_lock_at_max_hold(locks, caplog, lease_seconds)
     hung = Task(hang)
     until(lambda: locks.inspect(USER).holders)
     with locks.hold(USER) as following:
-        assert time.monotonic() - started >= 0.59
+        assert time.monotonic() - started >= PAST_A_LEASE - 0.01
         until(lambda: caplog.records)
         unstuck.set()
         assert state_of(hung.result()) == (False, False, True)
@@ -127,10 +127,12 @@ def test_a_slow_log_handler_costs_no_other_lease(locks, monkeypatch):
         return False
 
     monkeypatch.setattr(logging.getLogger("userlock"), "filters", [block])
-    with Holder(locks, OTHER, max_hold=0.05), locks.hold(USER, lease=0.4) as lease:
+    with Holder(locks, OTHER, max_hold=0.05), locks.hold(USER, lease=SHORT_LEASE) as lease:
         until(lambda: stuck)
-        throughout(0.8, lambda: lease.locked)
-        unstuck.append(True)
+        try:
+            throughout(PAST_A_LEASE, lambda: lease.locked)
+        finally:
+            unstuck.append(True)
 
 
 def test_a_hold_is_entered_once(locks):
@@ -174,8 +176,8 @@ def test_idle_threads_end_and_come_back(locks, monkeypatch):
     monkeypatch.setattr(worker, "LONGEST_SLEEP", 0.01)
     visit(locks)
     until(lambda: background_threads() == 0)
-    with locks.hold(USER, lease=0.4) as lease:
-        throughout(0.6, lambda: lease.locked)
+    with locks.hold(USER, lease=SHORT_LEASE) as lease:
+        throughout(PAST_A_LEASE, lambda: lease.locked)
 
 
 def test_nothing_of_a_finished_hold_is_kept(locks):

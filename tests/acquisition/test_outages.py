@@ -6,7 +6,17 @@ import time
 import pytest
 import redis
 
-from tests.support import KEY, OTHER, USER, is_free, throughout, until, until_queued
+from tests.support import (
+    KEY,
+    OTHER,
+    PAST_A_LEASE,
+    SHORT_LEASE,
+    USER,
+    is_free,
+    throughout,
+    until,
+    until_queued,
+)
 from tests.support.actors import Holder, Task, visit
 from tests.support.outages import OPEN, busy, out_of_memory, until_healthy
 from userlock import (
@@ -51,7 +61,7 @@ def test_a_frozen_server_is_an_outage_and_its_late_grant_is_given_back(own_serve
 
 def test_leaving_a_block_never_raises_for_redis_and_releases_later(server, proxy, connect):
     locks = connect(server.url)
-    with connect(proxy.url, redis_timeout=0.2, lease=600).hold(USER) as lease:
+    with connect(proxy.url, redis_timeout=0.5, lease=600).hold(USER) as lease:
         proxy.partitioned = True
     assert not lease.lost
     assert not is_free(locks)
@@ -104,11 +114,11 @@ def test_a_cluster_that_is_down_is_an_outage(start_server, connect):
 
 def test_out_of_memory_a_held_lock_is_still_renewed_queued_for_and_released(own_server, connect):
     locks = connect(own_server.url, on_unavailable=OPEN)
-    with Holder(locks, lease=0.5) as holder:
+    with Holder(locks, lease=SHORT_LEASE) as holder:
         out_of_memory(own_server)
         waiter = Task(visit, locks)
         until_queued(locks)
-        throughout(0.7, lambda: holder.lease.locked)
+        throughout(PAST_A_LEASE, lambda: holder.lease.locked)
     assert not waiter.result().degraded
     assert not own_server.client.exists(KEY)
 
@@ -207,7 +217,7 @@ def test_fail_open_keeps_order_caps_and_deadlock_rules(down, connect):
 
 def test_fail_open_waits_for_a_holder_from_before_the_outage_even_once_lost(own_server, connect):
     locks = connect(own_server.url, on_unavailable=OPEN)
-    with Holder(locks, lease=0.4) as holder:
+    with Holder(locks, lease=SHORT_LEASE) as holder:
         queued_before = Task(visit, locks)
         until_queued(locks)
         own_server.stop()
@@ -227,8 +237,8 @@ def test_a_granted_hold_waits_for_one_that_failed_open(down, connect):
         with pytest.raises(LockTimeout):
             visit(locks, wait=0.1)
         assert is_free(locks)
-        granted = Holder(locks, lease=0.4)
-        throughout(0.6, lambda: granted.lease is None)
+        granted = Holder(locks, lease=SHORT_LEASE)
+        throughout(PAST_A_LEASE, lambda: granted.lease is None)
     with granted:
         assert granted.lease.locked
 

@@ -4,7 +4,7 @@ import enum
 
 import pytest
 
-from tests.support import OTHER, USER, throughout, until, until_queued
+from tests.support import OTHER, PAST_A_LEASE, SHORT_LEASE, USER, throughout, until, until_queued
 from tests.support.actors import Holder, Task, visit
 from userlock import LockTimeout, LockUsageError, WouldDeadlock, locking
 
@@ -106,12 +106,13 @@ def test_a_writer_that_gives_up_lets_the_readers_behind_it_in(locks):
 
 @pytest.mark.needs_scopes
 def test_each_holder_has_a_lease_of_its_own(locks):
-    with Holder(locks, lease=0.5, **BAG) as living, Holder(locks, max_hold=0.2, **MAIL) as hung:
+    living = Holder(locks, lease=SHORT_LEASE, **BAG)
+    with living, Holder(locks, max_hold=0.2, **MAIL) as hung:
         with Holder(locks, lease=600, max_hold=None, resources={"quests"}):
             assert visit(locks, **MAIL).fence > hung.lease.fence
             assert hung.lease.lost
         hung.leave()
-        throughout(0.6, lambda: living.lease.locked)
+        throughout(PAST_A_LEASE, lambda: living.lease.locked)
         with pytest.raises(LockTimeout):
             visit(locks, wait=0, **BAG)
 

@@ -6,7 +6,17 @@ import time
 
 import pytest
 
-from tests.support import KEY, OTHER, USER, is_free, throughout, until, until_queued
+from tests.support import (
+    KEY,
+    OTHER,
+    PAST_A_LEASE,
+    SHORT_LEASE,
+    USER,
+    is_free,
+    throughout,
+    until,
+    until_queued,
+)
 from tests.support.actors import Holder, Task
 from userlock import LockLost, LockTimeout, LockUsageError, User, WouldDeadlock, locking
 
@@ -57,7 +67,7 @@ def test_one_deadline(url, connect):
 
 def test_max_hold_starts_when_all_are_taken(locks):
     def trade():
-        with locks.hold_all(USER, OTHER, max_hold=0.5) as leases:
+        with locks.hold_all(USER, OTHER, max_hold=SHORT_LEASE) as leases:
             assert [lease.locked for lease in leases] == [True, True]
             until(lambda: all(lease.lost for lease in leases))
             until(lambda: is_free(locks) and is_free(locks, OTHER))
@@ -65,7 +75,7 @@ def test_max_hold_starts_when_all_are_taken(locks):
     with Holder(locks, OTHER):
         task = Task(trade)
         until_queued(locks, user=OTHER)
-        throughout(0.8, lambda: locks.inspect(USER).holders)
+        throughout(PAST_A_LEASE, lambda: locks.inspect(USER).holders)
     task.result()
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import OTHER, USER, is_free, until, was_granted
+from tests.support import OTHER, SHORT_LEASE, USER, is_free, until, was_granted
 from tests.support.actors import Holder, Task, visit
 from tests.support.manual import TESTING, examples_in
 from userlock import Decision, LockLost, LockTimeout, LockUnavailable, LockUsageError
@@ -36,7 +36,7 @@ def test_the_other_is_a_stranger_and_can_let_go_early(locks):
 
 
 def test_an_outage_reaches_newcomers_waiters_and_holders_and_then_ends(locks):
-    with Holder(locks, lease=0.3) as holder, Holder(locks, OTHER, lease=600) as leaving:
+    with Holder(locks, lease=SHORT_LEASE) as holder, Holder(locks, OTHER, lease=600) as leaving:
         waiter = Task(visit, locks, OTHER)
         wait_until_queued(locks, OTHER)
         with outage(locks):

@@ -15,7 +15,7 @@ from gevent import monkey
 from gevent.hub import Hub
 from gevent.threadpool import ThreadPool
 
-from tests.support import OTHER, USER, is_free, until, until_queued
+from tests.support import OTHER, SHORT_LEASE, USER, is_free, until, until_queued
 from tests.support.actors import Holder, visit
 from userlock import Decision, LockTimeout, LockUsageError, Quorum
 from userlock._acquisition.table import table
@@ -32,8 +32,8 @@ block_the_hub = monkey.get_original("time", "sleep")
 
 
 def test_a_handler_that_blocks_the_hub_keeps_its_lease(locks):
-    with locks.hold(USER, lease=0.5) as lease:
-        block_the_hub(1.2)
+    with locks.hold(USER, lease=SHORT_LEASE) as lease:
+        block_the_hub(2 * SHORT_LEASE)
         assert lease.locked
         assert locks.inspect(USER).holders
 

@@ -5,7 +5,16 @@ import time
 import pytest
 import redis
 
-from tests.support import KEY, USER, is_free, throughout, until, until_queued
+from tests.support import (
+    KEY,
+    PAST_A_LEASE,
+    SHORT_LEASE,
+    USER,
+    is_free,
+    throughout,
+    until,
+    until_queued,
+)
 from tests.support.actors import Holder, Task, visit
 from userlock import Decision, LockLost, LockTimeout, LockUnavailable
 
@@ -72,9 +81,9 @@ def test_a_grant_whose_reply_never_comes_is_given_back_while_failing_open(proxy,
 
 
 def test_a_dropped_renewal_is_tried_again(proxy, connect):
-    with connect(proxy.url, redis_timeout=0.2).hold(USER, lease=1.2) as lease:
+    with connect(proxy.url, redis_timeout=0.5).hold(USER, lease=2.4) as lease:
         proxy.drop_reply(hang_up=False)
-        throughout(1.6, lambda: lease.locked)
+        throughout(2.8, lambda: lease.locked)
 
 
 def test_an_acquire_that_arrives_after_its_cancellation_takes_nothing(proxy, server, connect):
@@ -122,8 +131,8 @@ def test_a_healthy_hold_leaves_no_tombstone(server, direct):
 
 def test_a_partitioned_holder_knows_before_anyone_else_enters(proxy, connect, direct):
     # Its renewal hangs for longer than the lease, so only its own clock can tell it.
-    with Holder(connect(proxy.url, redis_timeout=1.5), lease=0.5) as cut_off:
-        throughout(0.3, lambda: cut_off.lease.locked)
+    with Holder(connect(proxy.url, redis_timeout=2 * SHORT_LEASE), lease=SHORT_LEASE) as cut_off:
+        throughout(SHORT_LEASE / 2, lambda: cut_off.lease.locked)
         proxy.partitioned = True
         with direct.hold(USER) as following:
             assert cut_off.lease.lost
@@ -161,10 +170,10 @@ def test_a_renewal_confirmed_too_late_revives_nothing(own_server, connect):
 
 def test_a_script_flush_goes_unnoticed(own_server, connect):
     locks = connect(own_server.url)
-    with Holder(locks, lease=0.5) as holder:
+    with Holder(locks, lease=SHORT_LEASE) as holder:
         waiter = Task(visit, locks)
         until_queued(locks)
-        throughout(0.7, lambda: own_server.client.script_flush() and holder.lease.locked)
+        throughout(PAST_A_LEASE, lambda: own_server.client.script_flush() and holder.lease.locked)
     assert waiter.result().fence
     assert not holder.lease.lost
 

@@ -80,7 +80,7 @@ def test_a_process_whose_hub_is_blocked_loses_its_places(server, connect, run):
 def test_a_sleeping_waiter_does_not_fail_open_beside_a_holder_that_came_since(
     proxy, server, connect
 ):
-    locks = connect(proxy.url, redis_timeout=0.2, lease=600, on_unavailable=OPEN)
+    locks = connect(proxy.url, redis_timeout=0.5, lease=600, on_unavailable=OPEN)
     with Holder(locks):
         elsewhere = Holder(as_another_process(connect(server.url, lease=600)))
         until_queued(locks)

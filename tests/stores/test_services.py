@@ -43,7 +43,7 @@ def test_a_proxy_that_hangs_up_on_what_it_does_not_know(proxy, connect):
     "error", [b"no upstream host", b"upstream failure", b"ERR Connection refused"]
 )
 def test_a_proxys_own_errors_are_outages_and_leave_the_call_in_doubt(proxy, server, connect, error):
-    proxy.rewrite_reply = lambda reply: re.sub(rb"^:\d{16}", b"-" + error, reply)
+    proxy.rewrite_reply = lambda reply: re.sub(rb"(?m)^:\d{16}", b"-" + error, reply)
     with pytest.raises(LockUnavailable, match=error.decode().removeprefix("ERR ")):
         visit(connect(proxy.url, lease=600))
     until(lambda: is_free(connect(server.url)))

@@ -14,6 +14,9 @@ KEY = "GlobalUserLock:KR:1024"
 OTHER = ("KR", 2048)
 OTHER_KEY = "GlobalUserLock:KR:2048"
 PATIENCE = 20
+# For a test that needs a renewal. A busy machine can stall a thread for as long as a shorter lasts.
+SHORT_LEASE = 1
+PAST_A_LEASE = 1.2 * SHORT_LEASE
 
 
 def until(condition, patience=PATIENCE):

@@ -7,7 +7,7 @@ import pytest
 
 from userlock import Decision, LockUsageError
 
-from . import throughout, until_queued
+from . import PAST_A_LEASE, SHORT_LEASE, throughout, until_queued
 from .actors import Holder, Task, visit
 from .manual import REDIS
 
@@ -16,10 +16,10 @@ from .manual import REDIS
 
 def assert_works(locks):
     """Acquire, renew, queue, hand over, inspect and release."""
-    with Holder(locks, lease=0.9) as holder:
+    with Holder(locks, lease=SHORT_LEASE) as holder:
         waiter = Task(visit, locks)
         until_queued(locks)
-        throughout(1, lambda: holder.lease.locked)
+        throughout(PAST_A_LEASE, lambda: holder.lease.locked)
     assert waiter.result().fence > holder.lease.fence
 
 

@@ -93,7 +93,8 @@ class RedisServer:
 
     def promote(self, *, hang_up=True):
         """It becomes a new primary, and keeps its data."""
-        self.client.replicaof("127.0.0.1", self.port)
+        # Not of itself: its own late request to sync would wipe the trace of the promotion.
+        self.client.replicaof("127.0.0.1", free_port())
         self.client.replicaof("NO", "ONE")
         if hang_up:
             self.client.client_kill_filter(_type="normal", skipme=True)

@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.fleets import Fleet
 from userlock import Quorum
-from userlock._stores.quorum import voter
 
 
 @pytest.fixture
@@ -23,12 +22,6 @@ def nodes(start_fleet):
 @pytest.fixture
 def quorum(nodes):
     return Quorum([nodes[0].url, nodes[1].new_client(), nodes[2].url])
-
-
-@pytest.fixture
-def nobody_lags(monkeypatch):
-    """A quorum goes on without a server that is slow, as any may be on a busy machine."""
-    monkeypatch.setattr(voter, "LAGS_AFTER", 600)
 
 
 @pytest.fixture

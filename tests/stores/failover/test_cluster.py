@@ -6,7 +6,17 @@ from contextlib import closing
 import pytest
 import redis
 
-from tests.support import KEY, USER, as_another_process, is_free, throughout, until, until_queued
+from tests.support import (
+    KEY,
+    PAST_A_LEASE,
+    SHORT_LEASE,
+    USER,
+    as_another_process,
+    is_free,
+    throughout,
+    until,
+    until_queued,
+)
 from tests.support.actors import Holder, Task, visit
 from tests.support.checks import RIGHTS, assert_never_fails_open, assert_works, url_with_rights
 from tests.support.fleets import ClusterFleet, cluster, role_of, until_replicated
@@ -72,10 +82,11 @@ def test_one_sick_shard_trips_only_its_own_breaker_and_delays_no_renewal(
     monkeypatch.setattr("userlock._stores.redis.transport.breaker.FAILURES_TO_OPEN", 1)
     locks = connect(fleet.url, on_unavailable=Decision.FAIL_OPEN)
     (sick, patient), (_, healthy), (_, newcomer) = a_user_on_each_shard(fleet, locks).items()
-    with Holder(locks, patient, lease=0.8), Holder(locks, healthy, lease=0.8) as holder:
+    holder = Holder(locks, healthy, lease=SHORT_LEASE)
+    with holder, Holder(locks, patient, lease=SHORT_LEASE):
         sick.freeze()
         burst = [Task(visit, locks, patient, wait=0, resources={n}) for n in range(6)]
-        throughout(1.5, lambda: holder.lease.locked and visit(locks, newcomer).fence)
+        throughout(2 * SHORT_LEASE, lambda: holder.lease.locked and visit(locks, newcomer).fence)
         until(lambda: all(each.done for each in burst))
         assert locks._manager().store._servers._nodes[sick.address].breaker.is_open()
         assert visit(locks, newcomer).fence
@@ -88,13 +99,13 @@ def test_a_slot_that_is_moving_keeps_its_holder_and_its_queue(fleet, connect):
         url_with_rights(server, RIGHTS)
     url = fleet.url.replace("//", "//shop:hunter2@")
     locks = connect(url, on_unavailable=Decision.FAIL_OPEN, wait=30)
-    with Holder(locks, lease=0.6) as holder:
+    with Holder(locks, lease=SHORT_LEASE) as holder:
         waiters = []
         for count in (1, 2):
             waiters.append(Task(visit, locks))
             until_queued(locks, count)
         for _ in fleet.migration(KEY):
-            throughout(0.8, lambda: holder.lease.locked)
+            throughout(PAST_A_LEASE, lambda: holder.lease.locked)
             with pytest.raises(LockUnavailable, match="slot"):  # no outage, so it can't fail open
                 visit(locks, wait=0)
         until_queued(locks, 2)

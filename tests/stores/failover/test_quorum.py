@@ -3,7 +3,17 @@
 import pytest
 import redis
 
-from tests.support import KEY, OTHER, USER, is_free, throughout, until, until_queued
+from tests.support import (
+    KEY,
+    OTHER,
+    PAST_A_LEASE,
+    SHORT_LEASE,
+    USER,
+    is_free,
+    throughout,
+    until,
+    until_queued,
+)
 from tests.support.actors import Holder, Task, visit
 from tests.support.checks import RIGHTS, assert_never_fails_open, url_with_rights
 from tests.support.fleets import holding, until_all_hold
@@ -34,7 +44,7 @@ def warm_up(locks, nodes):
 
 def test_a_hold_is_renewed_and_released_on_every_server(nodes, quorum, connect, stranger):
     locks = connect(quorum)
-    with locks.hold(USER, wait=0, lease=0.5, label="buy") as lease:
+    with locks.hold(USER, wait=0, lease=SHORT_LEASE, label="buy") as lease:
         until_all_hold(nodes)
         assert (lease.locked, lease.fence) == (True, None)
         assert [holder.label for holder in locks.inspect(USER).holders] == ["buy"]
@@ -43,7 +53,7 @@ def test_a_hold_is_renewed_and_released_on_every_server(nodes, quorum, connect, 
             is lease
         )
         with pytest.raises(LockTimeout):
-            visit(stranger(), wait=0.7)
+            visit(stranger(), wait=PAST_A_LEASE)
         assert lease.locked and all(holding(nodes))
     until(lambda: all(node.calls("del") for node in nodes))  # a lease that runs out is no DEL
     assert (holding(nodes), lease.lost) == ([0, 0, 0], False)
@@ -80,8 +90,8 @@ def test_a_frozen_minority_is_not_waited_for_and_is_tidied_up_later(nodes, quoru
     locks = connect(quorum, redis_timeout=600, lease=600, wait=0)
     warm_up(locks, nodes)
     nodes[0].freeze()
-    with Holder(locks, lease=0.5) as holder:
-        throughout(0.7, lambda: holder.lease.locked)
+    with Holder(locks, lease=SHORT_LEASE) as holder:
+        throughout(PAST_A_LEASE, lambda: holder.lease.locked)
         assert len(locks.inspect(USER).holders) == 1
     Task(visit, locks).result()
     nodes[0].thaw()
@@ -91,11 +101,12 @@ def test_a_frozen_minority_is_not_waited_for_and_is_tidied_up_later(nodes, quoru
 
 
 def test_a_grant_that_a_node_makes_after_its_timeout_is_given_back(nodes, quorum, connect):
-    locks = connect(quorum, redis_timeout=0.2, lease=600)
+    locks = connect(quorum, redis_timeout=0.5, lease=600)
     warm_up(locks, nodes)
     nodes[0].freeze()
-    visit(locks)
-    throughout(0.5, lambda: is_free(locks))
+    with locks.hold(USER):
+        until(locks._manager().store._voters[0].lags)  # or the release withdraws an unsent request
+    throughout(1.2, lambda: is_free(locks))
     nodes[0].thaw()
     until(lambda: nodes[0].client.keys("*:gone:*") and holding(nodes) == [0, 0, 0])
 
@@ -118,7 +129,7 @@ def test_a_split_vote_is_contention_and_is_given_back(nodes, quorum, connect, th
 
 
 def test_no_majority_is_an_outage(nodes, quorum, connect):
-    locks = connect(quorum, redis_timeout=0.2, lease=600)
+    locks = connect(quorum, redis_timeout=0.5, lease=600)
     nodes[0].stop()
     nodes[1].freeze()
     with pytest.raises(LockUnavailable, match="no majority") as caught:
@@ -135,9 +146,9 @@ def test_no_majority_is_an_outage(nodes, quorum, connect):
 
 
 def test_renewal_needs_a_majority(nodes, quorum, connect):
-    with connect(quorum).hold(USER, lease=0.5) as lease:
+    with connect(quorum).hold(USER, lease=SHORT_LEASE) as lease:
         nodes[0].stop()
-        throughout(0.7, lambda: lease.locked)
+        throughout(PAST_A_LEASE, lambda: lease.locked)
         nodes[1].stop()
         until(lambda: lease.lost)
     with pytest.raises(LockLost, match="renewed in time"):

@@ -17,8 +17,8 @@ rival = UserLock(URL.replace("127.0.0.1", "localhost"))
 
 
 def hold_through_renewals():
-    with locks.hold(0, lease=0.3) as lease:
-        time.sleep(0.4)
+    with locks.hold(0, lease=1) as lease:
+        time.sleep(1.2)
         assert lease.locked
 
 

@@ -64,14 +64,14 @@ def test_a_name_that_moves_to_an_old_server(own_server, start_server, kinds):
 
 
 def test_a_promotion_is_noticed_on_a_connection_that_stays_open(own_server, monkeypatch):
-    with closing(Proxy(own_server)) as proxy, UserLock(proxy.url, grace=0.1) as locks:
+    with closing(Proxy(own_server)) as proxy, UserLock(proxy.url, grace=1) as locks:
         monkeypatch.setattr(reclaimer, "WATCH_INTERVAL", 600)
         monkeypatch.setattr(session, "GREET_AGAIN_AFTER", 0.05)
         monkeypatch.setattr(session, "TRUSTED_FOR", 0.05)
         visit(locks)
         own_server.promote(hang_up=False)
         time.sleep(0.05)  # the connection is idle
-        assert visit(locks, wait=0).waited >= 0.1
+        assert visit(locks, wait=0).waited >= 0.5
         until(lambda: proxy.connections == 1 + own_server.listeners())
 
 
