@@ -18,6 +18,13 @@ from userlock import LockTimeout, QueueFull
 from userlock.adapter import Rule, Turn
 
 
+def has_grace_ended(server):
+    """By the server's clock. A client that reads a reply late takes the grace to last longer."""
+    seconds, microseconds = server.client.time()
+    (marker,) = server.client.keys("*:grace")
+    return seconds * 10**6 + microseconds >= int(server.client.get(marker).split()[-1])
+
+
 def test_a_release_hands_over_to_nobody_during_the_grace(own_server, locks, connect, watch):
     """The second shared holder has yet to reclaim, so the waiter would run beside it."""
     with Holder(locks, shared=True) as first, Holder(locks, shared=True) as second:
@@ -58,11 +65,11 @@ def test_a_waiter_whose_place_outlives_a_promotion_hears_of_the_grace(
 
 
 def test_requests_queue_in_order_and_the_grace_is_no_part_of_their_wait(own_server, connect):
-    locks, entered = connect(own_server.url, grace=1, on_unavailable=OPEN), []
+    locks, entered = connect(own_server.url, grace=2, on_unavailable=OPEN), []
 
     def request(number):
-        with locks.hold(USER, wait=0.9) as lease:
-            entered.append((number, lease.locked, locks.inspect(USER).grace < 0.02))
+        with locks.hold(USER, wait=1.9) as lease:
+            entered.append((number, lease.locked, has_grace_ended(own_server)))
 
     own_server.restart()
     impatient = [Task(visit, locks, OTHER, wait=0), Task(visit, locks, ("US", 1), max_waiters=0)]
@@ -77,13 +84,13 @@ def test_requests_queue_in_order_and_the_grace_is_no_part_of_their_wait(own_serv
 
 
 def test_after_the_grace_a_request_waits_only_as_it_would_have(own_server, connect, graceless):
-    locks = connect(own_server.url, grace=0.3)
+    locks = connect(own_server.url, grace=1)
     own_server.restart()
     with Holder(graceless), Holder(graceless, OTHER):
         capped = Task(visit, locks, OTHER, max_waiters=0, wait=60)
         with pytest.raises(LockTimeout):
             visit(locks, wait=0)
-        assert locks.inspect(USER).grace < 0.02
+        assert has_grace_ended(own_server)
         with pytest.raises(QueueFull):
             capped.result()
 
