@@ -153,10 +153,10 @@ def test_a_slow_listener_spends_neither_the_lease_nor_max_hold(url, connect):
 
 def test_a_listener_that_hangs_does_not_keep_the_lock_for_good(locks, url, connect, monkeypatch):
     monkeypatch.setattr("userlock._api.taking.LISTENERS_PATIENCE", 0.1)
-    followed = []
-    hanging = connect(url, on_event=lambda event: until(lambda: followed))
+    heard, followed = [], []
+    hanging = connect(url, on_event=lambda event: heard.append(event) or until(lambda: followed))
     request = Task(visit, hanging, max_hold=0.2)
-    until(lambda: locks.inspect(USER).holders)
+    until(lambda: heard)
     followed.append(visit(locks))
     assert request.result().lost
 

@@ -18,6 +18,7 @@ from userlock.testing import held_by_other, wait_until_queued
 @pytest.fixture(params=["server", "shared_sentinel", "shared_cluster", "quorum"])
 def any_url(request, tmp_path):
     if request.param == "quorum":
+        request.getfixturevalue("nobody_lags")
         with Fleet(tmp_path, 3) as fleet:
             yield fleet.url
     else:

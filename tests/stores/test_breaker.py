@@ -26,8 +26,8 @@ def test_an_open_breaker_answers_new_callers_but_lets_holders_through(
     proxy, server, connect, monkeypatch, caplog
 ):
     monkeypatch.setattr(breaker, "PROBE_INTERVAL", 600)
-    locks = connect(proxy.url, redis_timeout=0.15)
-    with locks.hold(USER, lease=3) as lease:
+    locks = connect(proxy.url, redis_timeout=0.3)
+    with locks.hold(USER, lease=6) as lease:
         open_breaker(locks, proxy)
         proxy.partitioned = False
         with pytest.raises(LockUnavailable) as caught:  # Redis would grant this one

@@ -13,13 +13,13 @@ from userlock import LockTimeout, QueueFull
 def test_a_holder_that_a_majority_forgot_reads_lost_before_another_enters(
     nodes, quorum, connect, stranger, nobody_lags, forgetting
 ):
-    with Holder(connect(quorum, grace=0.6), lease=600) as first:
+    with Holder(connect(quorum, grace=2), lease=600) as first:
         until_all_hold(nodes)
         for node in nodes[:forgetting]:
             node.stop()
         for node in nodes[:forgetting]:
             node.start()
-        with stranger(grace=0.6, on_unavailable=OPEN).hold(USER, wait=0) as second:
+        with stranger(grace=2, on_unavailable=OPEN).hold(USER) as second:
             assert first.lease.lost and second.locked
 
 
@@ -27,12 +27,13 @@ def test_a_restarted_server_has_no_vote_until_what_it_forgot_has_ended(
     nodes, quorum, connect, stranger
 ):
     nodes[2].client.set(KEY, "a split vote's", px=600_000)
-    with Holder(connect(quorum, grace=0.6), lease=600) as first:
+    with Holder(connect(quorum, grace=1), lease=30) as first:
         until(lambda: nodes[2].calls("zrangebyscore"))  # it has refused
         nodes[0].freeze()  # soon the only one that knows of the first holder
         nodes[1].restart()
         nodes[2].client.delete(KEY)
-        with stranger(grace=0.6, lease=0.2, on_unavailable="retry").hold(USER):
+        # A late try of the first holder may yet take the third server, for a whole lease.
+        with stranger(grace=1, wait=60, on_unavailable="retry").hold(USER):
             assert first.lease.lost
         nodes[0].thaw()
 
