@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support import PATIENCE, is_free, until, until_queued
+from tests.support import PATIENCE, SHORT_LEASE, is_free, until, until_queued
 from tests.support.actors import Holder, Task, visit
 from userlock import LockLost, LockTimeout
 from userlock.adapter import Rule, Turn
@@ -140,11 +140,14 @@ def test_for_a_wider_scope_it_releases_and_takes_again(bank, locks, caplog):
 
 
 @ONE
-@pytest.mark.parametrize("limit", [{"lease": 0.2}, {"max_hold": 0.5}])
+@pytest.mark.parametrize("limit", [{"lease": SHORT_LEASE}, {"max_hold": 2}])
 @pytest.mark.parametrize("has_rival", [False, True])
 def test_a_transaction_that_nobody_ends_keeps_its_user_only_so_long(
-    bank, locks, rival, caplog, limit, has_rival
+    bank, locks, rival, caplog, monkeypatch, limit, has_rival
 ):
+    # The keeping ends a few margins before max_hold, and those of a short lease are milliseconds.
+    if "max_hold" in limit:
+        monkeypatch.setattr("userlock._leases.keeping.margin", lambda _: 0.25)
     is_refused = has_rival and locks.database is not None
     with suppress(*[LockLost] * is_refused), bank.transaction() as t:
         with locks.hold(1024, **limit) as lease:
@@ -216,11 +219,11 @@ def test_a_wait_in_order_gives_up_nobody(bank, locks):
 @ONE
 def test_a_kept_user_is_renewed_when_taken_again(bank, locks):
     with bank.transaction() as t:
-        with locks.hold(1024, lease=0.3):
+        with locks.hold(1024, lease=SHORT_LEASE):
             t.sql(ADD_ONE)
-        with locks.hold(1024, lease=0.3) as lease:
+        with locks.hold(1024, lease=SHORT_LEASE) as lease:
             first_end = lease._acquisition.valid_until
-            until(lambda: lease._acquisition.valid_until > first_end + 0.3)
+            until(lambda: lease._acquisition.valid_until > first_end + SHORT_LEASE)
         assert is_held(locks)
 
 

@@ -11,7 +11,7 @@ import requests
 from urllib3 import Retry
 from werkzeug.serving import make_server
 
-from tests.support import PATIENCE, doors
+from tests.support import KEY, PATIENCE, doors
 from userlock.integrations.grpc import UserLockInterceptor
 
 
@@ -25,9 +25,10 @@ def test_a_worker_is_killed_at_each_point(start_tellers, framework, db, server):
     }
     survivor, *doomed = start_tellers(*[framework] * (1 + len(repeats)))
     for number, (teller, (point, expected)) in enumerate(zip(doomed, repeats.items(), strict=True)):
-        order = {"lock": server.url, "keys": [point], "settings": {"lease": 0.3}}
+        order = {"lock": server.url, "keys": [point]}
         teller.tell({**order, "kill_at": point})
         assert teller.process.wait(PATIENCE) == -9
+        server.client.delete(KEY)  # as the end of its lease would
         for _ in range(2):
             survivor.tell(order)
             assert (survivor.hear(), db.gold()) == ([expected], number + 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import KEY, until
+from tests.support import KEY, SHORT_LEASE, until
 from tests.support.fleets import SentinelFleet, cut_replication, mend_replication
 
 POINTS = ["before the read", "before the write", "before the commit"]
@@ -44,7 +44,7 @@ def test_the_books_are_right_whatever_the_lock_does(start_tellers, framework, db
     begins_at_once = db.name == "sqlite" and framework != "sqlalchemy"
     for point in POINTS:
         before = db.gold()
-        stop(first, url, point, lease=0.2)
+        stop(first, url, point, lease=SHORT_LEASE)
         second.tell({"lock": url})
         if point == "before the commit" and begins_at_once:
             # SQLite does not let a transaction that has read wait for another's write.
