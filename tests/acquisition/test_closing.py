@@ -131,4 +131,4 @@ def test_a_close_in_the_hub_leaves_the_waiting_to_a_thread(closing):
 def test_the_callers_own_hold_is_still_renewed(closing):
     with closing.hold(USER, lease=SHORT_LEASE) as lease:
         closing.close(timeout=100)
-        throughout(PAST_A_LEASE, lambda: lease.locked)
+        throughout(2 * SHORT_LEASE, lambda: lease.locked)

@@ -173,7 +173,7 @@ def test_a_listener_that_is_stuck_on_a_loss_delays_no_renewal(url, connect, even
     with Holder(locks, OTHER, max_hold=0.05), locks.hold(USER, lease=SHORT_LEASE) as lease:
         until(lambda: events)
         try:
-            throughout(PAST_A_LEASE, lambda: lease.locked)
+            throughout(2 * SHORT_LEASE, lambda: lease.locked)
         finally:
             unstuck.append(True)
 

@@ -130,7 +130,7 @@ def test_a_slow_log_handler_costs_no_other_lease(locks, monkeypatch):
     with Holder(locks, OTHER, max_hold=0.05), locks.hold(USER, lease=SHORT_LEASE) as lease:
         until(lambda: stuck)
         try:
-            throughout(PAST_A_LEASE, lambda: lease.locked)
+            throughout(2 * SHORT_LEASE, lambda: lease.locked)
         finally:
             unstuck.append(True)
 

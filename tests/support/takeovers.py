@@ -100,3 +100,10 @@ TAKEOVERS = {
     "a shard fails over": shard_fails_over,
     "a shard fails over, and the old primary is silent": partial(shard_fails_over, is_silent=True),
 }
+
+
+def has_grace_ended(server):
+    """By the server's clock. A client that reads a reply late takes the grace to last longer."""
+    seconds, microseconds = server.client.time()
+    (marker,) = server.client.keys("*:grace")
+    return seconds * 10**6 + microseconds >= int(server.client.get(marker).split()[-1])

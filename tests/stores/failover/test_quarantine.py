@@ -19,7 +19,7 @@ def test_a_holder_that_a_majority_forgot_reads_lost_before_another_enters(
             node.stop()
         for node in nodes[:forgetting]:
             node.start()
-        with stranger(grace=2, on_unavailable=OPEN).hold(USER) as second:
+        with stranger(grace=2, on_unavailable=OPEN).hold(USER, wait=0) as second:
             assert first.lease.lost and second.locked
 
 

@@ -128,14 +128,14 @@ def test_a_split_vote_is_contention_and_is_given_back(nodes, quorum, connect, th
     assert not waiter.result().degraded
 
 
-def test_no_majority_is_an_outage(nodes, quorum, connect):
+def test_no_majority_is_an_outage(nodes, quorum, connect, nobody_lags):
     locks = connect(quorum, redis_timeout=0.5, lease=600)
     nodes[0].stop()
     nodes[1].freeze()
     with pytest.raises(LockUnavailable, match="no majority") as caught:
         visit(locks)
     assert isinstance(caught.value.__cause__, redis.RedisError)
-    until(lambda: not nodes[2].client.exists(KEY))
+    assert not nodes[2].client.exists(KEY)
     assert visit(locks, on_unavailable=OPEN).degraded
     with pytest.raises(LockUnavailable):
         locks.inspect(USER)

@@ -16,7 +16,7 @@ from tests.support.actors import Task, visit
 from tests.support.checks import RIGHTS, assert_never_fails_open, url_with_rights
 from tests.support.fleets import ClusterFleet
 from tests.support.proxy import Proxy
-from tests.support.takeovers import ENDLESS
+from tests.support.takeovers import ENDLESS, has_grace_ended
 from userlock import UserLock
 from userlock._acquisition import reclaimer
 from userlock._stores.redis.transport import session
@@ -72,6 +72,7 @@ def test_a_promotion_is_noticed_on_a_connection_that_stays_open(own_server, monk
         own_server.promote(hang_up=False)
         time.sleep(0.05)  # the connection is idle
         assert visit(locks, wait=0).waited >= 0.5
+        assert has_grace_ended(own_server)
         until(lambda: proxy.connections == 1 + own_server.listeners())
 
 

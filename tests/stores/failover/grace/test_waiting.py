@@ -13,16 +13,9 @@ from tests.support import (
 )
 from tests.support.actors import Holder, Task, visit
 from tests.support.outages import OPEN
-from tests.support.takeovers import ENDLESS
+from tests.support.takeovers import ENDLESS, has_grace_ended
 from userlock import LockTimeout, QueueFull
 from userlock.adapter import Rule, Turn
-
-
-def has_grace_ended(server):
-    """By the server's clock. A client that reads a reply late takes the grace to last longer."""
-    seconds, microseconds = server.client.time()
-    (marker,) = server.client.keys("*:grace")
-    return seconds * 10**6 + microseconds >= int(server.client.get(marker).split()[-1])
 
 
 def test_a_release_hands_over_to_nobody_during_the_grace(own_server, locks, connect, watch):
